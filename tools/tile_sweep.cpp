@@ -66,18 +66,18 @@ Buffer<T> allocate(std::int64_t count) {
 
 /// Normal values, as a card's power, and so its clock, depends on the data. They repeat after a prime count.
 Buffer<BFloat16> random_values(std::int64_t count) {
-  static const std::vector<BFloat16> pool = [] {
-    std::mt19937 engine(std::random_device{}());
-    std::normal_distribution<float> normal;
-    std::vector<BFloat16> values(1'000'003);
-    std::ranges::generate(values, [&] { return narrow<BFloat16>(normal(engine)); });
-    return values;
-  }();
+  std::mt19937 engine(std::random_device{}());
+  std::normal_distribution<float> normal;
+  std::vector<BFloat16> pool(100'003);
+  std::ranges::generate(pool, [&] { return narrow<BFloat16>(normal(engine)); });
   Buffer<BFloat16> values = allocate<BFloat16>(count);
-  for (std::int64_t first = 0; first < count; first += std::ssize(pool)) {
-    const std::size_t bytes = lesser<std::int64_t>(count - first, std::ssize(pool)) * sizeof(BFloat16);
-    check(cudaMemcpy(values.get() + first, pool.data(), bytes, cudaMemcpyHostToDevice), "copying");
+  std::int64_t filled = std::min(count, std::ssize(pool));
+  check(cudaMemcpy(values.get(), pool.data(), filled * sizeof(BFloat16), cudaMemcpyHostToDevice), "copying");
+  for (; filled < count; filled *= 2) {
+    const std::size_t bytes = std::min(filled, count - filled) * sizeof(BFloat16);
+    check(cudaMemcpy(values.get() + filled, values.get(), bytes, cudaMemcpyDeviceToDevice), "copying");
   }
+  check(cudaDeviceSynchronize(), "copying");
   return values;
 }
 
@@ -185,7 +185,7 @@ bool sweep(const Context& context, const std::string& name, const ColdWeights& w
 
     const Schedule& schedule = candidate.choice.schedule;
     std::cout << name << ',' << first.n << ',' << first.k << ',' << m << ',' << name_of(candidate.choice)
-              << ',' << schedule.workers << ',' << schedule.split_tiles << ',' << candidate.microseconds
+              << ',' << schedule.workers << ',' << schedule.split_tiles << ',' << schedule.sharers << ',' << candidate.microseconds
               << ',' << time << ',' << distance << '\n'
               << std::flush;
   }
@@ -210,7 +210,7 @@ bool sweep_all(const std::string& recipes, const std::string& shapes, const std:
   cudaStream_t stream = nullptr;
   check(cudaStreamCreate(&stream), "making a stream");
   const Context context{.device = Device::kCuda, .stream = stream};
-  std::cout << "recipe,n,k,m,tile,workers,split_tiles,estimated_gemm_us,layer_us,distance\n";
+  std::cout << "recipe,n,k,m,tile,workers,split_tiles,sharers,estimated_gemm_us,layer_us,distance\n";
   bool agree = true;
   for (const std::string& name : split(recipes, ',')) {
     for (const std::string& shape : split(shapes, ',')) {

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <cstdlib>
 
+#include "cuda/dependent_launch.cuh"
 #include "cuda/fp8_product.hpp"
 #include "formats/fp8_order.hpp"
 #include "formats/scaled_rows.hpp"
@@ -15,8 +17,12 @@ namespace hemibit::cuda {
 namespace {
 
 constexpr int kChunk = 16;
-constexpr int kHeldChunks = 2;  // so 32768 columns are held; any after those are read twice
 constexpr int kMaxThreads = 1024;
+constexpr int kThreadsBesideGemm = 256;  // of 64 registers
+
+/// Columns after those that a block holds are read twice.
+template <class T>
+constexpr int kHeldChunks = 128 / (kChunk * sizeof(T));
 
 struct Job {
   ConstMatrix x;
@@ -26,11 +32,13 @@ struct Job {
   bool tiled_order;
   bool aligned_input;
   bool aligned_output;
+  bool reversed;
 };
 
+/// In words, or the compiler gives each 16-bit element a register.
 template <class T>
 struct alignas(uint4) Chunk {
-  T values[kChunk];
+  std::uint32_t words[kChunk * sizeof(T) / 4];
 
   /// What lies past the row reads as zero.
   __device__ __forceinline__ static Chunk load(const Job& job, const T* row, std::int64_t col) {
@@ -38,16 +46,37 @@ struct alignas(uint4) Chunk {
     Chunk chunk{};
     if (col < job.x.cols) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) chunk.values[i] = col + i < job.x.cols ? row[col + i] : T{};
+      for (int i = 0; i < kChunk; ++i) {
+        const T value = col + i < job.x.cols ? row[col + i] : T{};
+        if constexpr (sizeof(T) == 4) {
+          chunk.words[i] = bits_of(value);
+        } else {
+          chunk.words[i / 2] |= std::uint32_t{value.bits} << (i % 2 * 16);
+        }
+      }
     }
     return chunk;
   }
 
+  __device__ __forceinline__ float at(int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return float_of(words[i]);
+    } else {
+      return widen(T{static_cast<std::uint16_t>(words[i / 2] >> (i % 2 * 16))});
+    }
+  }
+
   __device__ __forceinline__ std::uint32_t amax_bits() const {
     std::uint32_t amax = 0;
+    if constexpr (sizeof(T) == 4) {
 #pragma unroll
-    for (const T value : values) amax = max(amax, bits_of(widen(value)) & kFloatMagnitudeMask);
-    return amax;
+      for (const std::uint32_t word : words) amax = max(amax, word & kFloatMagnitudeMask);
+      return amax;
+    } else {
+#pragma unroll
+      for (const std::uint32_t word : words) amax = __vmaxu2(amax, word & 0x7FFF7FFF);
+      return bits_of(widen(T{static_cast<std::uint16_t>(max(amax & 0xFFFF, amax >> 16))}));
+    }
   }
 };
 
@@ -81,7 +110,7 @@ __device__ __forceinline__ void write_codes(const Job& job, const Chunk<T>& chun
   const auto encode = [&](auto divide) {
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) {
-      const float2 scaled{divide(widen(chunk.values[2 * i])), divide(widen(chunk.values[2 * i + 1]))};
+      const float2 scaled{divide(chunk.at(2 * i)), divide(chunk.at(2 * i + 1))};
       pairs[i] = __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, kCode);
     }
   };
@@ -124,25 +153,23 @@ __device__ __forceinline__ std::uint32_t row_maximum(std::uint32_t value) {
 
 template <class T, __nv_fp8_interpretation_t kCode>
 __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_constant__ Job job) {
-#if __CUDA_ARCH__ >= 900
-  // The GEMM that follows starts at once, and fetches weights while this kernel waits and works.
-  cudaTriggerProgrammaticLaunchCompletion();
-  cudaGridDependencySynchronize();
-#endif
-  const std::int64_t wanted = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  admit_successor();  // the GEMM that follows fetches weights while this kernel waits and works
+  wait_for_predecessor();
+  // From the last row to the first: the last are the likeliest to be in L2, and the GEMM wants the first first.
+  const std::int64_t wanted = std::int64_t{job.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x} * blockDim.y + threadIdx.y;
   const std::int64_t row = min(wanted, job.x.rows - 1);  // spare lanes still take part in the shuffles
   const T* const values = static_cast<const T*>(job.x.data) + row * job.x.stride;
   const int first = threadIdx.x * kChunk;
   const int step = blockDim.x * kChunk;
 
-  Chunk<T> held[kHeldChunks];
+  Chunk<T> held[kHeldChunks<T>];
 #pragma unroll
-  for (int i = 0; i < kHeldChunks; ++i) held[i] = Chunk<T>::load(job, values, first + i * step);
+  for (int i = 0; i < kHeldChunks<T>; ++i) held[i] = Chunk<T>::load(job, values, first + i * step);
   std::uint32_t amax = 0;
 #pragma unroll
   for (const Chunk<T>& chunk : held) amax = max(amax, chunk.amax_bits());
 #pragma unroll 1
-  for (std::int64_t col = first + kHeldChunks * step; col < job.x.cols; col += step) {
+  for (std::int64_t col = first + kHeldChunks<T> * step; col < job.x.cols; col += step) {
     amax = max(amax, Chunk<T>::load(job, values, col).amax_bits());
   }
 
@@ -151,19 +178,19 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_
   if (threadIdx.x == 0) job.scale[row] = divider.scale();
   std::uint8_t* const codes = job.codes + row * job.stride;
 #pragma unroll
-  for (int i = 0; i < kHeldChunks; ++i) write_codes<T, kCode>(job, held[i], divider, codes, first + i * step);
+  for (int i = 0; i < kHeldChunks<T>; ++i) write_codes<T, kCode>(job, held[i], divider, codes, first + i * step);
 #pragma unroll 1
-  for (std::int64_t col = first + kHeldChunks * step; col < job.stride; col += step) {
+  for (std::int64_t col = first + kHeldChunks<T> * step; col < job.stride; col += step) {
     write_codes<T, kCode>(job, Chunk<T>::load(job, values, col), divider, codes, col);
   }
 }
 
-/// Few rows are a matter of latency, and get a thread for each chunk if the block still fits beside a GEMM.
-dim3 block_for(const Gpu& gpu, const Job& job) {
+/// Few rows are a matter of latency: they get as many threads as fit beside a GEMM, which can then start.
+dim3 block_for(const Gpu& gpu, const Job& job, int held_chunks) {
   const std::int64_t chunks = std::max<std::int64_t>(ceil_div<std::int64_t>(job.stride, kChunk), 1);
-  const std::int64_t threads = job.x.rows <= gpu.sm_count && chunks <= kMaxThreads / 4
-                                   ? chunks
-                                   : ceil_div<std::int64_t>(chunks, kHeldChunks);
+  const std::int64_t room = kThreadsBesideGemm / ceil_div<std::int64_t>(job.x.rows, gpu.sm_count) / 32 * 32;
+  if (getenv("HB_HELD")) held_chunks = atoi(getenv("HB_HELD"));
+  const std::int64_t threads = std::clamp(room, ceil_div<std::int64_t>(chunks, held_chunks), chunks);
   if (threads > 32)
     return {static_cast<unsigned>(std::min<std::int64_t>(round_up<std::int64_t>(threads, 32), kMaxThreads))};
   const unsigned lanes = std::bit_ceil(static_cast<unsigned>(threads));
@@ -173,23 +200,13 @@ dim3 block_for(const Gpu& gpu, const Job& job) {
 template <class T, __nv_fp8_interpretation_t kCode>
 void launch_quantizer(const Context& context, const Job& job) {
   const Gpu gpu = current_gpu();
-  const bool overlaps = gpu.capability == 90;  // later cards run PTX that was built without the wait
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  // Two kernels share an SM only if they divide its memory alike. The GEMM's way leaves little L1, which
-  // limits the loads in flight, so it is for few rows only.
-  attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-  attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-  const unsigned attribute_count = job.x.rows <= 4 * gpu.sm_count ? 2 : 1;
-  const dim3 block = block_for(gpu, job);
-  const cudaLaunchConfig_t config{
-      .gridDim = dim3(static_cast<unsigned>(ceil_div<std::int64_t>(job.x.rows, block.y))),
-      .blockDim = block,
-      .stream = stream_of(context),
-      .attrs = attributes,
-      .numAttrs = overlaps ? attribute_count : 0};
-  check(cudaLaunchKernelEx(&config, quantize_fp8_kernel<T, kCode>, job), "launching the FP8 quantizer");
+  const dim3 block = block_for(gpu, job, kHeldChunks<T>);
+  // Little L1 limits the loads in flight, which only few rows can afford.
+  launch_dependent(gpu, stream_of(context),
+                   {.blocks = static_cast<unsigned>(ceil_div<std::int64_t>(job.x.rows, block.y)),
+                    .threads = block,
+                    .beside_gemm = job.x.rows <= (getenv("HB_BESIDE") ? atoi(getenv("HB_BESIDE")) : 4) * gpu.sm_count},
+                   quantize_fp8_kernel<T, kCode>, job);
 }
 
 }  // namespace
@@ -202,7 +219,8 @@ void quantize_fp8(const Context& context, Format format, ConstMatrix x, std::uin
                 .scale = scale,
                 .tiled_order = tiled_order,
                 .aligned_input = rows_are_aligned(x.data, x.stride * size_of(x.dtype), sizeof(uint4)),
-                .aligned_output = rows_are_aligned(codes, stride, sizeof(uint4))};
+                .aligned_output = rows_are_aligned(codes, stride, sizeof(uint4)),
+ .reversed = getenv("HB_FORWARD") == nullptr};
   visit(x.dtype, [&]<class T>(T) {
     (format == kFp8E4M3 ? launch_quantizer<T, __NV_E4M3> : launch_quantizer<T, __NV_E5M2>)(context, job);
   });

@@ -2,9 +2,10 @@
 #include <cub/block/block_reduce.cuh>
 #include <cuda/functional>
 
+#include <algorithm>
 #include <cstdint>
 
-#include "cuda/launch.cuh"
+#include "cuda/dependent_launch.cuh"
 #include "cuda/sparse.hpp"
 #include "formats/sparse_codecs.hpp"
 
@@ -12,6 +13,7 @@ namespace hemibit::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr std::int64_t kMaxBlocks = 1 << 20;
 
 template <class T>
 __device__ __forceinline__ float find_scale(const Sparsifier<T>& sparsifier, std::int64_t row,
@@ -31,12 +33,11 @@ __device__ __forceinline__ float find_scale(const Sparsifier<T>& sparsifier, std
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     sparsify_kernel(Sparsifier<T> sparsifier, std::int64_t rows, std::uint8_t* values, std::uint8_t* meta,
                     float* scales) {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();  // the GEMM that follows may fetch its weights meanwhile
-#endif
+  admit_successor();  // the GEMM that follows fetches weights while this kernel waits and works
+  wait_for_predecessor();
   const SparseGrid grid{sparsifier.x.rows, sparsifier.x.cols};
   const std::int64_t dense_stride = aligned_row_bytes(grid.cols);
   const std::int64_t octets = meta != nullptr ? grid.padded_octets() : dense_stride / kOctetCols;
@@ -61,8 +62,12 @@ __global__ void __launch_bounds__(kThreads)
 void sparsify(const Context& context, ConstMatrix x, SparsifyOptions options, std::uint8_t* values,
               std::uint8_t* meta, float* scale) {
   const std::int64_t rows = meta != nullptr ? SparseGrid{x.rows, x.cols}.padded_rows() : x.rows;
+  const Gpu gpu = current_gpu();
+  const LaunchShape shape{.blocks = static_cast<unsigned>(std::min(rows, kMaxBlocks)),
+                          .threads = kThreads,
+                          .beside_gemm = rows <= gpu.sm_count};
   visit(x.dtype, [&]<class T>(T) {
-    launch(context, sparsify_kernel<T>, rows, kThreads, Sparsifier<T>{x, options}, rows, values, meta, scale);
+    launch_dependent(gpu, stream_of(context), shape, sparsify_kernel<T>, Sparsifier<T>{x, options}, rows, values, meta, scale);
   });
 }
 

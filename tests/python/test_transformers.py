@@ -76,8 +76,9 @@ def test_loading_straight_onto_a_gpu(dense, tmp_path, needs, recipe):
         assert model.get_submodule(UP).weight_codes.is_cuda
         assert torch.equal(logits(model), logits(expected.cuda()))
     options = {"inputs": TOKENS.cuda(), "max_new_tokens": 6, "do_sample": False}
-    tokens = models[0].float().generate(**options)
-    assert torch.equal(models[0].generate(**options, cache_implementation="static"), tokens)  # compiles
+    model = load(tmp_path / "saved", device_map="cuda", dtype=torch.float32)
+    tokens = model.generate(**options)
+    assert torch.equal(model.generate(**options, cache_implementation="static"), tokens)  # compiles
 
 
 def test_version_1():

@@ -43,7 +43,7 @@ template <class Weights, class TokenCode, TileShape kShape, bool kAccurate>
 struct Fp8Mainloop {
   static constexpr TileShape kTile = kShape;
   static constexpr int kStagesPerStep = 1;
-  static constexpr bool kLeavesRoom = kTile.tokens <= (Weights::kDecodes ? 32 : 64);
+  static constexpr bool kLeavesRoom = kTile.tokens <= (Weights::kDecodes ? 32 : 128);
 
   struct Stage {
     std::uint8_t tokens[kTile.tokens][128];  // swizzled, so stages are multiples of 1024 bytes

@@ -18,7 +18,8 @@
 #include <cstdint>
 #include <mutex>
 
-#include "cuda/runtime.hpp"
+#include "cuda/dependent_launch.cuh"
+#include "cuda/sm90/cluster_sums.cuh"
 #include "cuda/sm90/partial_sums.cuh"
 #include "cuda/sm90/ptx.cuh"
 #include "cuda/sm90/ring.cuh"
@@ -42,6 +43,9 @@ struct Gemm {
   /// Wide tiles need more than an even share of the registers, which only a whole warpgroup can give up.
   static constexpr bool kMovesRegisters = kTile.sums() > 32;
   static constexpr int kThreads = 32 * kConsumerWarps + (kMovesRegisters ? 128 : 32);
+  static constexpr int kProducerRegisters = Mainloop::kLeavesRoom ? 32 : 40;
+  static constexpr int kConsumerRegisters = Mainloop::kLeavesRoom ? 176 : 232;
+  static_assert(ClusterSums<kTile>::kBytes <= sizeof(Stages::Storage::stages));
 
   /// Claiming more threads than are launched holds each to 128 registers.
   static constexpr int kBoundThreads = Mainloop::kLeavesRoom ? 512 : kThreads;
@@ -73,7 +77,7 @@ struct Gemm {
          ++step) {
       params.mainloop.weights.prefetch(place_of(segment), step);
     }
-    cudaGridDependencySynchronize();
+    wait_for_predecessor();
 
     do {
       const Place place = place_of(segment);
@@ -84,27 +88,30 @@ struct Gemm {
       }
     } while (cursor.advance(params.schedule, worker()));
     // Not sooner: what the next kernel prefetches would be evicted before its turn.
-    cudaTriggerProgrammaticLaunchCompletion();
+    admit_successor();
     ring.drain();
   }
 
-  __device__ __forceinline__ static void consume(const Params& params, Stages ring) {
+  __device__ __forceinline__ static void consume(const Params& params, Stages ring, std::byte* shared) {
     const PartialSums<kTile> partial_sums(params.scratch, rank(), params.schedule.tokens);
     Cursor cursor(params.schedule, worker());
     const Segment& segment = cursor.segment();
-    cudaGridDependencySynchronize();
+    wait_for_predecessor();
     do {
       const Epilogue epilogue(params.epilogue, place_of(segment));
       float sums[kTile.sums()] = {};
       const int steps = uniform(segment.end - segment.begin);
       ring.make_uniform();
       set_aside(cursor, [&] { Mainloop::multiply(ring, steps, sums); });
-      if (segment.finishes()) {
+      if (kTile.cluster == 1 && params.schedule.sharers > 1) {
+        if (!ClusterSums<kTile>::merge(params.schedule.sharers, shared, sums)) return;
+      } else if (segment.finishes()) {
         partial_sums.collect(segment.first_peer, worker(), sums);
-        epilogue.store(place_of(segment), sums);
       } else {
         partial_sums.hand_over(worker(), sums);
+        continue;
       }
+      epilogue.store(place_of(segment), sums);
     } while (cursor.advance(params.schedule, worker()));
   }
 
@@ -129,7 +136,10 @@ __global__ void __launch_bounds__(G::kBoundThreads, 1)
     gemm_kernel(const __grid_constant__ typename G::Params params) {
   extern __shared__ __align__(1024) std::byte shared[];
   auto& storage = *reinterpret_cast<typename G::Stages::Storage*>(shared);
-  if (threadIdx.x == 0) G::Stages::initialise(storage);
+  if (threadIdx.x == 0) {
+    if constexpr (G::kTile.cluster == 1) ClusterSums<G::kTile>::initialise();
+    G::Stages::initialise(storage);
+  }
   if constexpr (G::kTile.cluster > 1) {
     cute::cluster_sync();
   } else {
@@ -138,11 +148,11 @@ __global__ void __launch_bounds__(G::kBoundThreads, 1)
 
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
-    if constexpr (G::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if constexpr (G::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<G::kProducerRegisters>();
     if (warp == kConsumerWarps && cute::elect_one_sync()) G::produce(params, typename G::Stages(storage));
   } else {
-    if constexpr (G::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
-    G::consume(params, typename G::Stages(storage));
+    if constexpr (G::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<G::kConsumerRegisters>();
+    G::consume(params, typename G::Stages(storage), shared);
   }
 }
 
@@ -160,18 +170,12 @@ void launch_gemm(const Gpu& gpu, cudaStream_t stream, const typename G::Params& 
           "reserving shared memory");
   });
 
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(G::kTile.cluster), 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = dim3(params.schedule.workers * G::kTile.cluster),
-                                  .blockDim = dim3(G::kThreads),
-                                  .dynamicSmemBytes = kSharedBytes,
-                                  .stream = stream,
-                                  .attrs = attributes,
-                                  .numAttrs = G::kTile.cluster > 1 ? 2U : 1U};
-  check(cudaLaunchKernelEx(&config, gemm_kernel<G>, params), "launching the Hopper GEMM");
+  launch_dependent(gpu, stream,
+                   {.blocks = params.schedule.workers * G::kTile.cluster,
+                    .threads = G::kThreads,
+                    .shared_bytes = kSharedBytes,
+                    .cluster = G::kTile.cluster * params.schedule.sharers},
+                   gemm_kernel<G>, params);
 }
 
 }  // namespace hemibit::cuda::sm90

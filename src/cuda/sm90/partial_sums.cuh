@@ -116,11 +116,7 @@ class FlagExchange {
     for (int peer = first_peer; peer < end_peer; ++peer) {
       const float4* const source = slot(peer) + lane();
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        const float4 part = __ldcg(source + 32 * i);
-        sums[4 * i] += part.x, sums[4 * i + 1] += part.y, sums[4 * i + 2] += part.z,
-            sums[4 * i + 3] += part.w;
-      }
+      for (int i = 0; i < kVectors; ++i) add_to(sums + 4 * i, __ldcg(source + 32 * i));
     }
   }
 

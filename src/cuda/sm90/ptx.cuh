@@ -67,6 +67,18 @@ __device__ __forceinline__ std::uint64_t ld_acquire(const std::uint64_t* global)
   return value;
 }
 
+/// Writes four floats to another CTA of the cluster, and reports them to a barrier there.
+__device__ __forceinline__ void st_async(std::uint32_t target, const float* values, std::uint32_t barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               :
+               : "r"(target), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
+               : "memory");
+}
+
+__device__ __forceinline__ void add_to(float* sums, float4 part) {
+  sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+}
+
 /// Sixteen bytes that a .b128 access moves atomically.
 struct alignas(16) Packet {
   float first;

@@ -37,10 +37,11 @@ struct Schedule {
   int steps = 0;
   int workers = 0;  ///< at most split_tiles * steps, if any tiles are split
   int split_tiles = 0;
+  int sharers = 1;  ///< above 1, each tile is split among a cluster of this many CTAs (cluster_sums.cuh)
   int prefetch_steps = 0;  ///< of weights, asked for before the previous kernel has finished
 
   /// Tiles that run together take this many token tiles, so that their operands meet in L2.
-  static constexpr int kTokenTilesTogether = 4;
+  int together = 4;
 
   [[nodiscard]] HEMIBIT_HD int tiles() const { return row_tiles * token_tiles; }
 
@@ -96,11 +97,11 @@ class Cursor {
 
  private:
   HEMIBIT_HD void locate(const Schedule& schedule, int tile) {
-    constexpr int kTogether = Schedule::kTokenTilesTogether;
-    const int first_token_tile = tile / (kTogether * schedule.row_tiles) * kTogether;
+    const int together = schedule.together;
+    const int first_token_tile = tile / (together * schedule.row_tiles) * together;
     const int within = tile - (first_token_tile * schedule.row_tiles);
     const int left = schedule.token_tiles - first_token_tile;
-    const int width = left < kTogether ? left : kTogether;
+    const int width = left < together ? left : together;
     segment_.row_tile = within / width;
     segment_.token_tile = first_token_tile + (within % width);
   }

@@ -86,7 +86,7 @@ bool straddles(const Schedule& s) { return s.split_tiles > 0 && s.workers % s.sp
 double out_of_step_loss(const Problem& problem, TileShape tile, const Schedule& s) {
   if (!straddles(s) || tile.tokens < 128) return 0;
   const std::int64_t tokens =
-      std::min<std::int64_t>(problem.m, std::int64_t{Schedule::kTokenTilesTogether} * tile.tokens);
+      std::min<std::int64_t>(problem.m, std::int64_t{s.together} * tile.tokens);
   const auto token_bytes = static_cast<double>(tokens * problem.k * (problem.math == Math::k16Bit ? 2 : 1));
   return (kOutOfStepLoss + (kOutOfStepLossPerByte * std::min(token_bytes, kL2Bytes))) *
          ceil_div(s.split_tiles * s.steps, s.workers);
@@ -127,6 +127,7 @@ double epilogue_time(const Problem& problem, TileShape tile, const Schedule& s) 
   const double stores = kStore.of(tile.tokens) *
                         (ceil_div(s.tiles() - s.split_tiles, s.workers) + ceil_div(s.split_tiles, s.workers));
   if (s.split_tiles == 0) return stores;
+  if (s.sharers > 1) return stores + 0.3 + (s.sharers > 2 ? 3 : 0);
 
   const int peers = ceil_div(s.workers, s.split_tiles) - (straddles(s) ? 0 : 1);
   // Packets are half tickets, but are sent only for tokens that exist.
@@ -148,11 +149,12 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
              .row_tiles = static_cast<int>(row_tiles),
              .token_tiles = static_cast<int>(token_tiles),
              .steps = TileGrid(problem.bits, problem.n, problem.k).band_tiles / kBandTileMultiple};
-  const auto offer = [&](int workers, int split_tiles) {
+  const auto offer = [&](int workers, int split_tiles, int sharers = 1) {
     const std::int64_t split_steps = std::int64_t{split_tiles} * s.steps;
     if (split_steps > kMaxCount || (split_tiles > 0 && split_steps < workers)) return;
     s.workers = workers;
     s.split_tiles = split_tiles;
+    s.sharers = sharers;
     consider(s);
   };
 
@@ -161,6 +163,8 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
   if (!problem.may_split) return;
   for (int splits = 2; splits <= std::min(kMaxSplits, capacity / tiles); ++splits)
     offer(tiles * splits, tiles);
+  for (int sharers = 2; tile.cluster == 1 && sharers <= std::min(kConsumerWarps, capacity / tiles); sharers *= 2)
+    offer(tiles * sharers, tiles, sharers);
   // The last partial wave is split together with a full one, so that no tile is cut more than once.
   if (tiles % capacity != 0) offer(capacity, std::min(tiles, capacity + (tiles % capacity)));
 }

@@ -45,7 +45,7 @@ struct Choice {
   [[nodiscard]] TileShape shape() const { return kTiles[tile]; }
 
   [[nodiscard]] std::int64_t scratch_bytes() const {
-    if (schedule.split_tiles == 0) return 0;
+    if (schedule.split_tiles == 0 || schedule.sharers > 1) return 0;
     return std::int64_t{schedule.workers} * shape().cluster * kConsumerWarps * shape().slot_bytes();
   }
 };

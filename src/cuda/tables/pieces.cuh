@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/runtime.hpp"
+#include "cuda/dependent_launch.cuh"
 #include "formats/table_rows.hpp"
 
 namespace hemibit::cuda::tables {
@@ -16,29 +16,15 @@ inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 /// A thread loads this many pieces before it uses one, to keep enough bytes in flight.
 inline constexpr int kBatch = 4;
 
-/// No table that fits in memory has more blocks than a grid can. On Hopper a kernel may start before the one
-/// ahead of it has ended, which hides its launch, so it must begin with `wait_for_turn`.
-template <class... Params, class... Args>
-void launch_blocks(const Context& context, void (*kernel)(Params...), dim3 blocks, int shared_bytes,
-                   Args... args) {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{};
-  config.gridDim = blocks;
-  config.blockDim = dim3(kThreads);
-  config.dynamicSmemBytes = shared_bytes;
-  config.stream = stream_of(context);
-  config.attrs = &overlap;
-  config.numAttrs = runs_hopper_kernels(current_gpu()) ? 1 : 0;  // later cards run PTX without the wait
-  check(cudaLaunchKernelEx(&config, kernel, args...), "launching a table kernel");
+/// No table that fits in memory has more blocks than a grid can. The kernel begins with `wait_for_turn`.
+template <class Kernel, class... Args>
+void launch_blocks(const Context& context, Kernel kernel, dim3 blocks, int shared_bytes, const Args&... args) {
+  launch_dependent(current_gpu(), stream_of(context), {blocks, kThreads, shared_bytes}, kernel, args...);
 }
 
 __device__ __forceinline__ void wait_for_turn() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
+  wait_for_predecessor();
+  admit_successor();
 }
 
 /// Calls `body` with the flag as a type.
