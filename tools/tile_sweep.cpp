@@ -185,7 +185,7 @@ bool sweep(const Context& context, const std::string& name, const ColdWeights& w
 
     const Schedule& schedule = candidate.choice.schedule;
     std::cout << name << ',' << first.n << ',' << first.k << ',' << m << ',' << name_of(candidate.choice)
-              << ',' << schedule.workers << ',' << schedule.split_tiles << ',' << schedule.sharers << ',' << candidate.microseconds
+              << ',' << schedule.workers << ',' << schedule.split_tiles << ',' << schedule.sharers << ',' << schedule.abreast << ',' << candidate.microseconds
               << ',' << time << ',' << distance << '\n'
               << std::flush;
   }
@@ -210,7 +210,7 @@ bool sweep_all(const std::string& recipes, const std::string& shapes, const std:
   cudaStream_t stream = nullptr;
   check(cudaStreamCreate(&stream), "making a stream");
   const Context context{.device = Device::kCuda, .stream = stream};
-  std::cout << "recipe,n,k,m,tile,workers,split_tiles,sharers,estimated_gemm_us,layer_us,distance\n";
+  std::cout << "recipe,n,k,m,tile,workers,split_tiles,sharers,abreast,estimated_gemm_us,layer_us,distance\n";
   bool agree = true;
   for (const std::string& name : split(recipes, ',')) {
     for (const std::string& shape : split(shapes, ',')) {

@@ -188,7 +188,8 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_
 /// Few rows are a matter of latency: they get as many threads as fit beside a GEMM, which can then start.
 dim3 block_for(const Gpu& gpu, const Job& job, int held_chunks) {
   const std::int64_t chunks = std::max<std::int64_t>(ceil_div<std::int64_t>(job.stride, kChunk), 1);
-  const std::int64_t room = kThreadsBesideGemm / ceil_div<std::int64_t>(job.x.rows, gpu.sm_count) / 32 * 32;
+  const std::int64_t per_sm = ceil_div<std::int64_t>(job.x.rows, gpu.sm_count);
+  const std::int64_t room = (per_sm == 1 ? (getenv("HB_FEW") ? atoi(getenv("HB_FEW")) : kThreadsBesideGemm) : (getenv("HB_ROOM") ? atoi(getenv("HB_ROOM")) : kMaxThreads) / per_sm) / 32 * 32;
   if (getenv("HB_HELD")) held_chunks = atoi(getenv("HB_HELD"));
   const std::int64_t threads = std::clamp(room, ceil_div<std::int64_t>(chunks, held_chunks), chunks);
   if (threads > 32)

@@ -103,10 +103,7 @@ sm90::Problem hopper_problem(const Recipe& recipe, Shape s) {
   if (recipe.sparse == Sparse::kWeights) problem.sparse = sm90::Sparse::kWeights;
   if (recipe.sparse == Sparse::kActivations)
     problem = {.m = s.n, .n = s.m, .k = s.k, .bits = kSparseBits, .sparse = sm90::Sparse::kActivations};
-  if (recipe.fp8_activations)
-    problem.math =
-        recipe.accumulation == Accumulation::kFast ? sm90::Math::kFastFp8 : sm90::Math::kAccurateFp8;
-  problem.may_split = recipe.accumulation != Accumulation::kBatchInvariant;
+  if (recipe.fp8_activations) problem.math = sm90::math_of(recipe.accumulation);
   return problem;
 }
 

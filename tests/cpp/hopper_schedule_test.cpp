@@ -22,14 +22,15 @@ struct Share {
 /// For each tile, its segments in the order of their workers.
 std::map<std::pair<int, int>, std::vector<Share>> shares_of(const Schedule& schedule) {
   std::map<std::pair<int, int>, std::vector<Share>> shares;
-  for (int worker = 0; worker < schedule.workers; ++worker) {
-    Cursor cursor(schedule, worker);
+  for (int cluster = 0; cluster < schedule.workers * schedule.abreast; ++cluster) {
+    Cursor cursor(schedule, cluster);
     bool first = true;
     do {
       const Segment& segment = cursor.segment();
+      EXPECT_EQ(segment.token_tile % schedule.abreast, cursor.lane()) << "peers are found by their lane";
       shares[{segment.row_tile, segment.token_tile}].push_back(
-          {worker, std::exchange(first, false), segment});
-    } while (cursor.advance(schedule, worker));
+          {cursor.worker(), std::exchange(first, false), segment});
+    } while (cursor.advance(schedule));
   }
   return shares;
 }
@@ -53,10 +54,15 @@ void expect_sound_tile(const std::vector<Share>& shares, int steps) {
 
 void expect_sound(const Schedule& schedule) {
   const auto shares = shares_of(schedule);
-  ASSERT_EQ(shares.size(), schedule.tiles());
+  ASSERT_EQ(shares.size(), schedule.tiles() * schedule.abreast);
   for (const auto& [tile, tile_shares] : shares) {
     ASSERT_TRUE(tile.first >= 0 && tile.first < schedule.row_tiles);
-    ASSERT_TRUE(tile.second >= 0 && tile.second < schedule.token_tiles);
+    ASSERT_TRUE(tile.second >= 0 && tile.second < schedule.token_tiles * schedule.abreast);
+    if (schedule.sharers > 1) {
+      EXPECT_EQ(tile_shares.size(), schedule.sharers);
+      EXPECT_EQ(tile_shares.front().worker % schedule.sharers, 0) << "a tile's CTAs are one cluster";
+      EXPECT_TRUE(tile_shares.back().is_first_of_worker) << "the sums land in a ring that must be idle";
+    }
     expect_sound_tile(tile_shares, schedule.steps);
   }
 }
@@ -69,6 +75,7 @@ TEST(HopperSchedule, EverySplitCoversEachStepOnce) {
           expect_sound({.row_tiles = row_tiles,
                         .token_tiles = token_tiles,
                         .steps = 5,
+                        .abreast = 1 + (workers % 3),
                         .workers = workers,
                         .split_tiles = split_tiles});
         }
@@ -84,27 +91,26 @@ TEST(HopperTileChoice, ChoicesAreSoundAndReachEveryTile) {
   };
   std::set<int> tiles;
   for (int trial = 0; trial < 4000; ++trial) {
-    const auto math = static_cast<Math>(trial % 3);
-    const auto sparse = math == Math::k16Bit ? Sparse::kNeither : static_cast<Sparse>(trial / 3 % 3);
+    const auto math = static_cast<Math>(trial % 4);
+    const auto sparse = math == Math::k16Bit ? Sparse::kNeither : static_cast<Sparse>(trial / 4 % 3);
     const Problem problem{.m = extent(12),
                           .n = extent(16),
                           .k = extent(15),
                           .bits = 4 + (trial % 5),
                           .math = math,
-                          .may_split = trial % 7 != 0,
                           .sparse = sparse};
     const int sm_count = std::vector{132, 114, 78, 16, 1}[trial / 5 % 5];
     SCOPED_TRACE(testing::Message() << problem.m << " x " << problem.n << " x " << problem.k << " on "
                                     << sm_count);
     const Choice choice = choose_tile(problem, sm_count);
     const Schedule& schedule = choice.schedule;
-    EXPECT_LE(schedule.workers * choice.shape().cluster, sm_count);
-    EXPECT_GE(schedule.token_tiles * choice.shape().tokens, problem.m);
+    EXPECT_LE(choice.ctas(), sm_count);
+    EXPECT_GE(schedule.token_tiles * schedule.abreast * choice.shape().tokens, problem.m);
     EXPECT_GE(schedule.row_tiles * choice.shape().cluster * kCtaRows, problem.n);
     EXPECT_GE(schedule.steps * kBandTileMultiple * kTileCols, problem.k);
     EXPECT_LE(choice.scratch_bytes(), 17 << 20);
     EXPECT_TRUE(is_compiled(choice.shape(), math, problem.bits, sparse));
-    EXPECT_TRUE(problem.may_split || schedule.split_tiles == 0);
+    EXPECT_TRUE(math != Math::kInvariantFp8 || schedule.split_tiles == 0);
     expect_sound(schedule);
     tiles.insert(choice.tile);
   }

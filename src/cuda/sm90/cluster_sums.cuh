@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/sm90/partial_sums.cuh"
 #include "cuda/sm90/ptx.cuh"
 #include "cuda/sm90/tile.hpp"
 
@@ -52,8 +53,7 @@ class ClusterSums {
 #pragma unroll 1
     for (int other = 1; other < ctas; ++other) {
       const float4* const source = slot(rank ^ other);
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) add_to(sums + 4 * i, source[32 * i]);
+      add_vectors(sums, [&](int i) { return source[32 * i]; });
     }
     return true;
   }

@@ -63,7 +63,7 @@ struct DecodeMainloop {
         for (int tile = 0; tile < kStageTiles; ++tile) {
           load_words(stage.weights[band][tile], threadIdx.x % kTileThreads, words[tile]);
         }
-        const std::uint64_t activations = swizzled_descriptor(stage.activations);
+        const std::uint32_t activations = descriptor_of(stage.activations);
 #pragma unroll
         for (int tile = 0; tile < kStageTiles; ++tile) {
           multiply_tile(words[tile], activations + tile * sizeof(stage.activations[0]) / 16,
@@ -80,7 +80,7 @@ struct DecodeMainloop {
 
  private:
   __device__ __forceinline__ static void multiply_tile(const std::uint32_t (&words)[Decoder::kBits],
-                                                       std::uint64_t descriptor,
+                                                       std::uint32_t descriptor,
                                                        std::uint32_t (&fragments)[kThreadPairs],
                                                        float* sums) {
     PlacedFragments<Decoder>::decode(words, fragments);

@@ -25,8 +25,7 @@ Choice choice_for(const Gpu& gpu, const Fp8Product& product) {
                  .n = seen.w.rows,
                  .k = seen.w.cols,
                  .bits = seen.w.is_sparse() ? kOctetBytes : seen.w.format.bits(),
-                 .math = product.accumulation == Accumulation::kFast ? Math::kFastFp8 : Math::kAccurateFp8,
-                 .may_split = product.accumulation != Accumulation::kBatchInvariant,
+                 .math = math_of(product.accumulation),
                  .sparse = seen.w.is_sparse() ? sparse : Sparse::kNeither});
 }
 
@@ -59,7 +58,7 @@ std::string fp8_name(const Gpu& gpu, const Fp8Product& product) {
   if (product.w.is_sparse()) name += "sparse_";
   if (product.x.is_sparse()) name += "sparse_act_";
   name += name_of(choice);
-  if (product.accumulation == Accumulation::kFast && choice.shape().has_fast_fp8()) name += "_fast";
+  if (choice.shape().promotion(math_of(product.accumulation)) == Promotion::kNever) name += "_fast";
   return product.hidden.form == Hidden::Form::kNone ? name : name + "_srelu";
 }
 

@@ -32,11 +32,11 @@ auto weights_of(const Fp8Call& call) {
   }
 }
 
-template <class TokenCode, Output kOutput, TileShape kTile, bool kAccurate, class Weights>
+template <class TokenCode, Output kOutput, TileShape kTile, Promotion kPromotion, class Weights>
 void launch_tile(const Fp8Call& call, const Weights& weights) {
   const auto launch = [&]<template <class, TileShape> class Epilogue>(
                           const typename Epilogue<Weights, kTile>::Params& epilogue) {
-    launch_gemm<Gemm<Fp8Mainloop<Weights, TokenCode, kTile, kAccurate>, Epilogue<Weights, kTile>>>(
+    launch_gemm<Gemm<Fp8Mainloop<Weights, TokenCode, kTile, kPromotion>, Epilogue<Weights, kTile>>>(
         call.gpu, call.stream,
         {.mainloop = {.tokens = call.x.swizzled_map(kTile.tokens / kTile.cluster), .weights = weights},
          .epilogue = epilogue,
@@ -71,12 +71,15 @@ void launch_fp8(const Fp8Call& call) {
                                                            : Sparse::kWeights;
   const auto weights = weights_of<WeightCode>(call);
   visit_tile(call.choice, [&]<TileShape kTile>() {
-    if (call.product.accumulation == Accumulation::kFast) {
-      if constexpr (is_compiled(kTile, Math::kFastFp8, kBits, kSparse))
-        launch_tile<TokenCode, kOutput, kTile, !kTile.has_fast_fp8()>(call, weights);
-    } else if constexpr (is_compiled(kTile, Math::kAccurateFp8, kBits, kSparse)) {
-      launch_tile<TokenCode, kOutput, kTile, true>(call, weights);
-    }
+    const auto launch_if = [&]<Math kMath>() {
+      if constexpr (is_compiled(kTile, kMath, kBits, kSparse)) {
+        if (math_of(call.product.accumulation) == kMath)
+          launch_tile<TokenCode, kOutput, kTile, kTile.promotion(kMath)>(call, weights);
+      }
+    };
+    launch_if.template operator()<Math::kFastFp8>();
+    launch_if.template operator()<Math::kAccurateFp8>();
+    launch_if.template operator()<Math::kInvariantFp8>();
   });
 }
 

@@ -19,7 +19,7 @@ struct DenseHalves {
 
   template <class TokenCode, int kWidth>
   __device__ __forceinline__ static void multiply(float* sums, const std::uint32_t* half,
-                                                  std::uint64_t tokens, bool accumulate) {
+                                                  std::uint32_t tokens, bool accumulate) {
     wgmma<RegisterMma<Code, TokenCode, kWidth>>(sums, half, tokens, accumulate);
     wgmma<RegisterMma<Code, TokenCode, kWidth>>(sums, half + 4, tokens + 2);
   }
@@ -53,15 +53,25 @@ struct Fp8Rows : DenseHalves<Code> {
     cp_async_bulk_prefetch_tensor_l2(&map, step * 128, place.band * kTileRows, hint);
   }
 
-  __device__ __forceinline__ static void fragments(const Part& part, int half, std::uint32_t* out) {
-    // Lanes 8j .. 8j + 7 name the rows of register j: its thread's row j % 2, and 16 bytes j / 2 of the 32.
-    const int lane = threadIdx.x % 32;
-    const int row = fragment_row(lane);
-    const std::uint32_t first = cute::cast_smem_ptr_to_uint(part) + row * 128 + (lane / 16 ^ row % 8) * 16;
+  class Fetcher {
+   public:
+    /// Lanes 8j .. 8j + 7 name the rows of register j: its thread's row j % 2, and 16 bytes j / 2 of the 32.
+    __device__ __forceinline__ Fetcher() {
+      const int lane = threadIdx.x % 32;
+      const int row = fragment_row(lane);
+      offset_ = opaque(row * 128 + (lane / 16 ^ row % 8) * 16);
+    }
+
+    __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
+      const std::uint32_t first = cute::cast_smem_ptr_to_uint(part) + offset_;
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      ldmatrix_x4(first ^ (64 * half + 32 * i), out + 4 * i);  // XOR, as the swizzle is
-  }
+      for (int i = 0; i < 2; ++i)
+        ldmatrix_x4(first ^ (64 * half + 32 * i), out + 4 * i);  // XOR, as the swizzle is
+    }
+
+   private:
+    int offset_;
+  };
 };
 
 /// e3m2 in tiles, widened exactly to e5m2. The tokens' columns must be in the order of formats/fp8_order.hpp.
@@ -79,11 +89,13 @@ struct WidenedFp6 : DenseHalves<E5M2> {
 
   __device__ __forceinline__ void prefetch(Place place, int step) const { tiles.prefetch(place, step); }
 
-  __device__ __forceinline__ static void fragments(const Part& part, int half, std::uint32_t* out) {
-    std::uint32_t words[Fp6Widener::kBits];
-    load_words(part[threadIdx.x / kTileThreads][half], threadIdx.x % kTileThreads, words);
-    Fp6Widener::widen(words, out);
-  }
+  struct Fetcher {
+    __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
+      std::uint32_t words[Fp6Widener::kBits];
+      load_words(part[threadIdx.x / kTileThreads][half], threadIdx.x % kTileThreads, words);
+      Fp6Widener::widen(words, out);
+    }
+  };
 };
 
 }  // namespace hemibit::cuda::sm90

@@ -57,7 +57,7 @@ struct Gemm {
     Scratch scratch;
   };
 
-  __device__ static int worker() { return blockIdx.x / kTile.cluster; }
+  __device__ static int cluster() { return blockIdx.x / kTile.cluster; }
   __device__ static int rank() { return blockIdx.x % kTile.cluster; }
 
   __device__ static Place place_of(const Segment& segment) {
@@ -65,8 +65,12 @@ struct Gemm {
             rank()};
   }
 
+  __device__ static PartialSums<kTile> partial_sums(const Params& params, const Cursor& cursor) {
+    return {params.scratch, cursor.lane() * params.schedule.workers * kTile.cluster + rank(), params.schedule.tokens};
+  }
+
   __device__ __forceinline__ static void produce(const Params& params, Stages ring) {
-    Cursor cursor(params.schedule, worker());
+    Cursor cursor(params.schedule, cluster());
     const Segment& segment = cursor.segment();
 
     // The kernel before this one may still be writing anything, the weights included, but a prefetch into L2
@@ -86,15 +90,14 @@ struct Gemm {
            ++i) {
         Mainloop::load(params.mainloop, place, i, ring.acquire());
       }
-    } while (cursor.advance(params.schedule, worker()));
+    } while (cursor.advance(params.schedule));
     // Not sooner: what the next kernel prefetches would be evicted before its turn.
     admit_successor();
     ring.drain();
   }
 
   __device__ __forceinline__ static void consume(const Params& params, Stages ring, std::byte* shared) {
-    const PartialSums<kTile> partial_sums(params.scratch, rank(), params.schedule.tokens);
-    Cursor cursor(params.schedule, worker());
+    Cursor cursor(params.schedule, cluster());
     const Segment& segment = cursor.segment();
     wait_for_predecessor();
     do {
@@ -103,16 +106,17 @@ struct Gemm {
       const int steps = uniform(segment.end - segment.begin);
       ring.make_uniform();
       set_aside(cursor, [&] { Mainloop::multiply(ring, steps, sums); });
+      // With branches that it knows to be uniform, the compiler keeps descriptors in the uniform registers.
       if (kTile.cluster == 1 && params.schedule.sharers > 1) {
-        if (!ClusterSums<kTile>::merge(params.schedule.sharers, shared, sums)) return;
-      } else if (segment.finishes()) {
-        partial_sums.collect(segment.first_peer, worker(), sums);
+        if (!uniform(ClusterSums<kTile>::merge(params.schedule.sharers, shared, sums))) return;
+      } else if (uniform(segment.finishes())) {
+        partial_sums(params, cursor).collect(segment.first_peer, cursor.worker(), sums);
       } else {
-        partial_sums.hand_over(worker(), sums);
+        partial_sums(params, cursor).hand_over(cursor.worker(), sums);
         continue;
       }
       epilogue.store(place_of(segment), sums);
-    } while (cursor.advance(params.schedule, worker()));
+    } while (uniform(cursor.advance(params.schedule)));
   }
 
   /// Wide mainloops need nearly every register, so the cursor waits for them in shared memory.
@@ -171,7 +175,7 @@ void launch_gemm(const Gpu& gpu, cudaStream_t stream, const typename G::Params& 
   });
 
   launch_dependent(gpu, stream,
-                   {.blocks = params.schedule.workers * G::kTile.cluster,
+                   {.blocks = params.schedule.workers * params.schedule.abreast * G::kTile.cluster,
                     .threads = G::kThreads,
                     .shared_bytes = kSharedBytes,
                     .cluster = G::kTile.cluster * params.schedule.sharers},

@@ -16,7 +16,7 @@ inline constexpr int kWeightBytesInFlight = 84 * 1024;
 
 /// Weights that one token tile reads once should not push anything else out of L2.
 inline CacheHint weight_hint(const Schedule& schedule) {
-  return schedule.token_tiles == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+  return schedule.token_tiles * schedule.abreast == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 }
 
 /// Loads 128 bytes of each of the tile's tokens, from column `col`. In a cluster each CTA fetches its share

@@ -15,14 +15,25 @@
 
 namespace hemibit::cuda::sm90 {
 
+/// Adds the float4 `load(i)` to sums 4i .. 4i + 3, for the whole warp.
+template <int kCount, class Load>
+__device__ __forceinline__ void add_vectors(float (&sums)[kCount], Load load) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    if (kCount > 96 && i == kCount / 2) __syncwarp();  // or the loads take every register
+    const float4 part = load(i / 4);
+    sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
+  }
+}
+
 /// The scratch memory as a consumer thread sees it: 16-byte entries, a row of 32 for each of a warp's
-/// accesses.
+/// accesses. `cta` is the slot of the like CTA of worker 0.
 template <TileShape kTile, class Entry>
 class Slots {
  public:
-  __device__ Slots(const Scratch& scratch, int rank, int position)
+  __device__ Slots(const Scratch& scratch, int cta, int position)
       : first_(reinterpret_cast<Entry*>(scratch.slots +
-                                        (rank * kConsumerWarps + threadIdx.x / 32) * kTile.slot_bytes()) +
+                                        (cta * kConsumerWarps + threadIdx.x / 32) * kTile.slot_bytes()) +
                position) {}
 
   __device__ Entry* of(int worker) const { return first_ + std::ptrdiff_t{worker} * kWorkerStride; }
@@ -42,8 +53,8 @@ class PacketExchange {
 
  public:
   /// Lanes that hold only tokens past the last stay out, and those that remain are neighbours in memory.
-  __device__ PacketExchange(const Scratch& scratch, int rank, int tokens)
-      : slots_(scratch, rank, threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4),
+  __device__ PacketExchange(const Scratch& scratch, int cta, int tokens)
+      : slots_(scratch, cta, threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4),
         ticket_(scratch.ticket),
         active_(threadIdx.x % 4 * 2 < tokens) {}
 
@@ -92,8 +103,8 @@ class FlagExchange {
   static constexpr int kVectors = kTile.sums() / 4;
 
  public:
-  __device__ FlagExchange(const Scratch& scratch, int rank, int /*tokens*/)
-      : scratch_(scratch), rank_(rank) {}
+  __device__ FlagExchange(const Scratch& scratch, int cta, int /*tokens*/)
+      : scratch_(scratch), cta_(cta) {}
 
   __device__ __forceinline__ void hand_over(int worker, const float (&sums)[kTile.sums()]) const {
     float4* const target = slot(worker) + lane();
@@ -115,20 +126,19 @@ class FlagExchange {
 #pragma unroll 1
     for (int peer = first_peer; peer < end_peer; ++peer) {
       const float4* const source = slot(peer) + lane();
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) add_to(sums + 4 * i, __ldcg(source + 32 * i));
+      add_vectors(sums, [&](int i) { return __ldcg(source + 32 * i); });
     }
   }
 
  private:
   __device__ static int lane() { return threadIdx.x % 32; }
-  __device__ float4* slot(int worker) const { return Slots<kTile, float4>(scratch_, rank_, 0).of(worker); }
+  __device__ float4* slot(int worker) const { return Slots<kTile, float4>(scratch_, cta_, 0).of(worker); }
   __device__ std::uint64_t* flag(int worker) const {
     return reinterpret_cast<std::uint64_t*>(slot(worker) + 32 * kVectors);
   }
 
   const Scratch& scratch_;
-  int rank_;
+  int cta_;
 };
 
 /// hand_over(worker, sums) publishes a worker's sums; collect(first, end, sums) adds those of [first, end).

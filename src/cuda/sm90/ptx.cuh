@@ -20,6 +20,9 @@ using CacheHint = cute::TMA::CacheHintSm90;
 /// Tells the compiler that all lanes have this value, so that it may use the uniform registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
+/// The value itself, but the compiler can neither compute it again later nor any sooner.
+__device__ __forceinline__ int opaque(int value) { return __shfl_sync(~0U, value, threadIdx.x % 32); }
+
 __device__ __forceinline__ void cp_async_bulk(void* shared, const void* global, int bytes,
                                               std::uint64_t* barrier, CacheHint hint) {
   asm volatile(
@@ -75,10 +78,6 @@ __device__ __forceinline__ void st_async(std::uint32_t target, const float* valu
                : "memory");
 }
 
-__device__ __forceinline__ void add_to(float* sums, float4 part) {
-  sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
-}
-
 /// Sixteen bytes that a .b128 access moves atomically.
 struct alignas(16) Packet {
   float first;
@@ -108,11 +107,16 @@ __device__ __forceinline__ void ld_relaxed_if(bool wanted, const Packet* global,
       : "memory");
 }
 
-/// The wgmma descriptor of rows of 128 bytes in the 128-byte swizzle. Adding 1 moves it on by 16 bytes.
-__device__ __forceinline__ std::uint64_t swizzled_descriptor(const void* shared) {
+/// The low word of a wgmma descriptor. Adding 1 moves it on by 16 bytes.
+__device__ __forceinline__ std::uint32_t descriptor_of(const void* shared) {
+  return (cute::cast_smem_ptr_to_uint(shared) & 0x3FFFF) / 16;
+}
+
+/// The whole descriptor, for rows of 128 bytes in the 128-byte swizzle.
+__device__ __forceinline__ std::uint64_t swizzled(std::uint32_t descriptor) {
   constexpr std::uint64_t kEightRows = std::uint64_t{8 * 128 / 16} << 32;
   constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
-  return kSwizzle128 | kEightRows | ((cute::cast_smem_ptr_to_uint(shared) & 0x3FFFF) / 16);
+  return kSwizzle128 | kEightRows | descriptor;
 }
 
 #define HEMIBIT_FOR_EACH_WIDTH(F) F(8) F(16) F(32) F(64) F(96) F(128) F(192) F(256)
@@ -143,15 +147,15 @@ HEMIBIT_FOR_EACH_WIDTH(HEMIBIT_MMAS)
 #undef HEMIBIT_MMA
 
 template <class Mma, std::size_t... kIndex>
-__device__ __forceinline__ void spread_wgmma(float* d, const std::uint32_t* a, std::uint64_t b,
+__device__ __forceinline__ void spread_wgmma(float* d, const std::uint32_t* a, std::uint32_t b,
                                              bool accumulate, std::index_sequence<kIndex...>) {
   using cute::SM90::GMMA::ScaleOut;
-  Mma::fma(a[0], a[1], a[2], a[3], b, d[kIndex]..., accumulate ? ScaleOut::One : ScaleOut::Zero);
+  Mma::fma(a[0], a[1], a[2], a[3], swizzled(b), d[kIndex]..., accumulate ? ScaleOut::One : ScaleOut::Zero);
 }
 
 /// d = a * b^T, plus d if `accumulate`.
 template <class Mma>
-__device__ __forceinline__ void wgmma(float* d, const std::uint32_t* a, std::uint64_t b,
+__device__ __forceinline__ void wgmma(float* d, const std::uint32_t* a, std::uint32_t b,
                                       bool accumulate = true) {
   spread_wgmma<Mma>(d, a, b, accumulate, std::make_index_sequence<std::extent_v<typename Mma::CRegisters>>{});
 }
@@ -160,7 +164,7 @@ __device__ __forceinline__ void wgmma(float* d, const std::uint32_t* a, std::uin
 template <class Register, int kCount>
 __device__ __forceinline__ void pin(Register (&registers)[kCount]) {
 #pragma unroll
-  for (Register& one : registers) cute::warpgroup_fence_operand(one);
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
 }
 
 }  // namespace hemibit::cuda::sm90

@@ -14,12 +14,13 @@ inline constexpr int kMaxSharedBytes = 226 * 1024;
 
 /// As many stages as fit beside kSpareBytes, up to kMaxStages. In a cluster a stage is filled by all its
 /// CTAs, so it is empty once the consumers of all of them are done with it.
-template <class Stage, int kMaxStages, int kCluster, int kSpareBytes = 0>
+template <class Contents, int kMaxStages, int kCluster, int kSpareBytes = 0>
 class Ring {
   using Full = cutlass::arch::ClusterTransactionBarrier;
   using Empty = cutlass::arch::ClusterBarrier;
 
  public:
+  using Stage = Contents;
   static constexpr int kStages = std::min<int>(
       kMaxStages, (kMaxSharedBytes - kSpareBytes) / (sizeof(Stage) + sizeof(Full) + sizeof(Empty)));
   static_assert(kStages >= 3, "a consumer holds two stages at times, and the producer needs a third");
@@ -39,7 +40,7 @@ class Ring {
     cutlass::arch::fence_barrier_init();
   }
 
-  __device__ explicit Ring(Storage& storage) : storage_(storage) {}
+  __device__ explicit Ring(Storage& storage) : storage_(&storage) {}
 
   struct Vacancy {
     Stage& stage;
@@ -49,8 +50,8 @@ class Ring {
   /// Producer: waits for the next stage to be empty.
   __device__ __forceinline__ Vacancy acquire() {
     const int index = wait_until_empty();
-    storage_.full[index].arrive_and_expect_tx(sizeof(Stage));
-    return {storage_.stages[index], reinterpret_cast<std::uint64_t*>(&storage_.full[index])};
+    storage_->full[index].arrive_and_expect_tx(sizeof(Stage));
+    return {storage_->stages[index], reinterpret_cast<std::uint64_t*>(&storage_->full[index])};
   }
 
   /// Producer: keeps this CTA's barriers alive until the rest of the cluster has arrived on them.
@@ -62,19 +63,20 @@ class Ring {
 
   /// Consumer: before a loop, so that stage addresses and descriptors are computed once for a warp.
   __device__ __forceinline__ void make_uniform() {
+    storage_ = static_cast<Storage*>(__cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(storage_))));
     index_ = uniform(index_);
     phase_ = uniform(phase_);
   }
 
   /// Consumer: waits for the next stage to be full.
   __device__ __forceinline__ const Stage& take() {
-    storage_.full[index_].wait(phase_);
-    return storage_.stages[advance()];
+    storage_->full[index_].wait(phase_);
+    return storage_->stages[advance()];
   }
 
   /// Consumer: frees the stage that was taken `age` takes ago, the latest being 1.
   __device__ __forceinline__ void release(int age) {
-    const Empty& empty = storage_.empty[index_ >= age ? index_ - age : index_ - age + kStages];
+    const Empty& empty = storage_->empty[index_ >= age ? index_ - age : index_ - age + kStages];
     if constexpr (kCluster > 1) {
       const unsigned lane = threadIdx.x % 32;
       empty.arrive(lane, lane < kCluster);
@@ -85,7 +87,7 @@ class Ring {
 
  private:
   __device__ __forceinline__ int wait_until_empty() {
-    storage_.empty[index_].wait(phase_ ^ 1);  // the opposite parity, as all stages start out empty
+    storage_->empty[index_].wait(phase_ ^ 1);  // the opposite parity, as all stages start out empty
     return advance();
   }
 
@@ -98,7 +100,7 @@ class Ring {
     return index;
   }
 
-  Storage& storage_;
+  Storage* storage_;
   int index_ = 0;
   std::uint32_t phase_ = 0;
 };

@@ -1,6 +1,7 @@
 // How the output tiles of a product are dealt to a persistent grid. Host and device.
 //
-// A worker is a cluster of CTAs, and a tile is what one worker computes at once, in `steps` steps along K.
+// A worker is `abreast` clusters of CTAs on neighbouring tokens, which read the same weights at the same time.
+// A tile is what one worker computes at once, in `steps` steps along K.
 // The first `split_tiles` tiles are laid end to end and cut into one equal run for each worker (stream-K):
 //
 //   tiles     |  0        |  1        |  2        |
@@ -18,10 +19,10 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Steps [begin, end) of one tile.
+/// Steps [begin, end) of a cluster's share of one tile.
 struct Segment {
   int row_tile;
-  int token_tile;
+  int token_tile;  ///< in widths of one CTA
   int begin;
   int end;
   int first_peer;  ///< the sums of workers [first_peer, this one) complete the tile; or -1
@@ -35,13 +36,14 @@ struct Schedule {
   int row_tiles = 0;
   int token_tiles = 0;
   int steps = 0;
+  int abreast = 1;
   int workers = 0;  ///< at most split_tiles * steps, if any tiles are split
   int split_tiles = 0;
   int sharers = 1;  ///< above 1, each tile is split among a cluster of this many CTAs (cluster_sums.cuh)
   int prefetch_steps = 0;  ///< of weights, asked for before the previous kernel has finished
 
   /// Tiles that run together take this many token tiles, so that their operands meet in L2.
-  int together = 4;
+  int together = 8;
 
   [[nodiscard]] HEMIBIT_HD int tiles() const { return row_tiles * token_tiles; }
 
@@ -57,24 +59,30 @@ struct Schedule {
   }
 };
 
-/// Walks one worker's segments, in order. The producer and each consumer have their own.
+/// Walks one cluster's segments, in order. The producer and each consumer have their own.
 class Cursor {
  public:
   Cursor() = default;  // trivial, as shared memory demands
 
-  /// Starts on the worker's first segment; every worker has one.
-  HEMIBIT_HD Cursor(const Schedule& schedule, int worker)
-      : run_begin_(schedule.run_begin(worker)),
-        run_end_(schedule.run_begin(worker + 1)),
-        whole_tile_(schedule.split_tiles + worker),
+  /// Starts on the first segment; every worker has one.
+  HEMIBIT_HD Cursor(const Schedule& schedule, int cluster)
+      : worker_(cluster / schedule.abreast),
+        lane_(cluster % schedule.abreast),
+        run_begin_(schedule.run_begin(worker_)),
+        run_end_(schedule.run_begin(worker_ + 1)),
+        whole_tile_(schedule.split_tiles + worker_),
         segment_() {
-    advance(schedule, worker);
+    advance(schedule);
   }
 
   [[nodiscard]] HEMIBIT_HD const Segment& segment() const { return segment_; }
+  [[nodiscard]] HEMIBIT_HD int worker() const { return worker_; }
+
+  /// Which of its worker's clusters this is.
+  [[nodiscard]] HEMIBIT_HD int lane() const { return lane_; }
 
   /// Moves on to the next segment, if there is one.
-  HEMIBIT_HD bool advance(const Schedule& schedule, int worker) {
+  HEMIBIT_HD bool advance(const Schedule& schedule) {
     const int steps = schedule.steps;
     if (run_end_ > run_begin_) {
       const int tile = (run_end_ - 1) / steps;
@@ -89,7 +97,7 @@ class Cursor {
     if (whole_tile_ >= schedule.tiles()) return false;
     segment_.begin = 0;
     segment_.end = steps;
-    segment_.first_peer = worker;
+    segment_.first_peer = worker_;
     locate(schedule, whole_tile_);
     whole_tile_ += schedule.workers;
     return true;
@@ -103,9 +111,11 @@ class Cursor {
     const int left = schedule.token_tiles - first_token_tile;
     const int width = left < together ? left : together;
     segment_.row_tile = within / width;
-    segment_.token_tile = first_token_tile + (within % width);
+    segment_.token_tile = ((first_token_tile + (within % width)) * schedule.abreast) + lane_;
   }
 
+  int worker_;
+  int lane_;
   int run_begin_;
   int run_end_;
   int whole_tile_;

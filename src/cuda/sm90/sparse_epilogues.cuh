@@ -59,8 +59,8 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
   template <bool kCompresses, class PairOf>
   __device__ __forceinline__ void store_groups(OutputPlace<kTile> output, PairOf pair_of) const {
     const Matrix& y = params_.scales.y;
-    // From a shuffle, or what follows from it would be computed once for all tiles, and take up registers.
-    const int lane = __shfl_sync(~0U, threadIdx.x % 32, threadIdx.x % 32);
+    // Or what follows from it would be computed once for all tiles, and take up registers.
+    const int lane = opaque(threadIdx.x % 32);
     const bool upper = lane / 4 % 2 == 1;
     const int col = output.row() & ~(kGroupCols - 1);
     const int token = output.token() + upper;

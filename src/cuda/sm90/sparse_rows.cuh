@@ -68,21 +68,33 @@ struct SparseRows {
       cp_async_bulk_prefetch_l2(meta_at(place.band + band, step), kBandBytes, hint);
   }
 
-  __device__ __forceinline__ static void fragments(const Part& part, int half, std::uint32_t* out) {
-    const int lane = threadIdx.x % 32;
-    const int row = fragment_row(lane);
-    const int chunk = (2 * half + lane / 16) ^ (row / 2 % 4);  // as the swizzle has it
-    ldmatrix_x4(cute::cast_smem_ptr_to_uint(part.codes) + row * kRowBytes + chunk * 16, out);
-    // Metadata can come from anywhere, and its padding from nowhere.
-    out[4] = defined_nibbles(part.meta[fragment_row(lane / 4 + lane % 2 * 8)][2 * half + lane % 4 / 2]);
-  }
+  class Fetcher {
+   public:
+    __device__ __forceinline__ Fetcher() {
+      const int lane = threadIdx.x % 32;
+      const int row = fragment_row(lane);
+      codes_ = opaque(row * kRowBytes + (lane / 16 ^ row / 2 % 4) * 16);  // as the swizzle has it
+      meta_ = opaque(fragment_row(lane / 4 + lane % 2 * 8) * SparseGrid::kRowBytes + lane % 4 / 2 * 4);
+    }
+
+    __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
+      ldmatrix_x4((cute::cast_smem_ptr_to_uint(part.codes) + codes_) ^ (32 * half), out);
+      // Metadata can come from anywhere, and its padding from nowhere.
+      const auto* const words = reinterpret_cast<const std::byte*>(part.meta) + meta_;
+      out[4] = defined_nibbles(reinterpret_cast<const std::uint32_t*>(words)[2 * half]);
+    }
+
+   private:
+    int codes_;
+    int meta_;
+  };
 
   template <class TokenCode, int kWidth>
   __device__ __forceinline__ static void multiply(float* sums, const std::uint32_t* half,
-                                                  std::uint64_t tokens, bool accumulate) {
+                                                  std::uint32_t tokens, bool accumulate) {
     [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
       using cute::SM90::GMMA::ScaleOut;
-      SparseMma<Code, TokenCode, kWidth>::fma(half[0], half[1], half[2], half[3], tokens, sums[kIndex]...,
+      SparseMma<Code, TokenCode, kWidth>::fma(half[0], half[1], half[2], half[3], swizzled(tokens), sums[kIndex]...,
                                               half[4], accumulate ? ScaleOut::One : ScaleOut::Zero);
     }(std::make_index_sequence<kWidth / 2>{});
   }

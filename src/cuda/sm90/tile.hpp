@@ -13,6 +13,11 @@ inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerWarps = 4 * kConsumers;
 inline constexpr int kCtaRows = kConsumers * kTileRows;
 
+enum class Math : std::uint8_t { k16Bit, kFastFp8, kAccurateFp8, kInvariantFp8 };
+
+/// How often the tensor cores' FP8 sums move to float32.
+enum class Promotion : std::uint8_t { kNever, kEveryStep, kEveryOtherStep };
+
 struct TileShape {
   int tokens;
   int cluster = 1;  ///< CTAs on neighbouring rows that share each load of activations
@@ -20,8 +25,11 @@ struct TileShape {
   /// A consumer thread's accumulators.
   [[nodiscard]] HEMIBIT_HD constexpr int sums() const { return tokens / 2; }
 
-  /// Narrower tiles wait for memory, so they accumulate FP8 accurately even when they need not.
-  [[nodiscard]] HEMIBIT_HD constexpr bool has_fast_fp8() const { return tokens > 64; }
+  /// Narrow tiles wait for memory, so they are as accurate as can be even when they need not.
+  [[nodiscard]] HEMIBIT_HD constexpr Promotion promotion(Math math) const {
+    if (tokens <= 64 || math == Math::kInvariantFp8) return Promotion::kEveryStep;
+    return math == Math::kFastFp8 ? Promotion::kNever : Promotion::kEveryOtherStep;
+  }
 
   /// Which of the two exchanges of partial_sums.cuh settles split tiles.
   [[nodiscard]] HEMIBIT_HD constexpr bool sends_packets() const { return tokens <= 16; }

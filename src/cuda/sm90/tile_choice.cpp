@@ -36,6 +36,7 @@ struct MainloopCost {
 constexpr MainloopCost kMainloops[] = {
     {{0.385, 0.00288}, {0, 0.00564}, {0, 0.0129}, 0.96},
     {{0.17, 0.0019}, {0, 0.00283}, {0, 0.0039}, 0.99},
+    {{0.17, 0.0020}, {0, 0.003}, {0, 0.0039}, 1},
     {{0.17, 0.0022}, {0, 0.00312}, {0, 0.0039}, 1},
 };
 // Not fitted: the dense FP8 costs with the tensor cores at the rate that cuSPARSELt reaches, and as many
@@ -101,9 +102,9 @@ double memory_time(const Problem& problem, const Schedule& s) {
 double mainloop_time(const Problem& problem, int sm_count, TileShape tile, const Schedule& s) {
   const MainloopCost& cost = mainloop_of(problem);
   const auto run = static_cast<double>(longest_run(s));
-  const double idle = 1 - (static_cast<double>(s.tiles()) * s.steps * tile.cluster / (run * sm_count));
+  const double idle = 1 - (static_cast<double>(s.tiles()) * s.steps * tile.cluster * s.abreast / (run * sm_count));
   const double load_step =
-      s.token_tiles == 1 ? kCtaRows * 128.0 * problem.bits / 8 / kBytesPerMicrosecondOfOneSm : 0;
+      s.token_tiles * s.abreast == 1 ? kCtaRows * 128.0 * problem.bits / 8 / kBytesPerMicrosecondOfOneSm : 0;
   const double math_step =
       std::max(cost.issue_bound_step.of(tile.tokens), cost.tensor_bound_step.of(tile.tokens));
   const double l2_bytes = (kCtaRows * 128.0 * problem.bits / 8) + (128.0 * tile.tokens / tile.cluster);
@@ -127,7 +128,7 @@ double epilogue_time(const Problem& problem, TileShape tile, const Schedule& s) 
   const double stores = kStore.of(tile.tokens) *
                         (ceil_div(s.tiles() - s.split_tiles, s.workers) + ceil_div(s.split_tiles, s.workers));
   if (s.split_tiles == 0) return stores;
-  if (s.sharers > 1) return stores + 0.3 + (s.sharers > 2 ? 3 : 0);
+  if (s.sharers > 1) return stores + 0.3;
 
   const int peers = ceil_div(s.workers, s.split_tiles) - (straddles(s) ? 0 : 1);
   // Packets are half tickets, but are sent only for tokens that exist.
@@ -160,13 +161,19 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
 
   const int tiles = s.tiles();
   offer(std::min(tiles, capacity), 0);
-  if (!problem.may_split) return;
+  if (problem.math == Math::kInvariantFp8) return;
   for (int splits = 2; splits <= std::min(kMaxSplits, capacity / tiles); ++splits)
     offer(tiles * splits, tiles);
-  for (int sharers = 2; tile.cluster == 1 && sharers <= std::min(kConsumerWarps, capacity / tiles); sharers *= 2)
+  for (int sharers = 2; tile.cluster == 1 && sharers <= kConsumerWarps && tiles * sharers <= sm_count - (ceil_div(sm_count, 18) * (sharers - 2)); sharers *= 2)
     offer(tiles * sharers, tiles, sharers);
   // The last partial wave is split together with a full one, so that no tile is cut more than once.
-  if (tiles % capacity != 0) offer(capacity, std::min(tiles, capacity + (tiles % capacity)));
+  for (s.abreast = 1; s.abreast <= (tile.tokens < 128 ? 1 : 4); ++s.abreast) {
+    const int workers = capacity / s.abreast;
+    if (token_tiles % s.abreast != 0 || workers == 0) continue;
+    s.token_tiles = static_cast<int>(token_tiles) / s.abreast;
+    s.together = 8 / s.abreast;
+    if (s.tiles() % workers != 0) offer(workers, std::min(s.tiles(), workers + (s.tiles() % workers)));
+  }
 }
 
 }  // namespace
@@ -178,7 +185,8 @@ std::vector<Candidate> candidates_for(const Problem& problem, int sm_count) {
     if (!is_compiled(tile, problem.math, problem.bits, problem.sparse)) continue;
     for_each_schedule(problem, tile, sm_count, [&](Schedule schedule) {
       // Prefetches queue ahead of the first loads, which a short run cannot afford.
-      schedule.prefetch_steps = static_cast<int>(std::clamp<std::int64_t>(longest_run(schedule) / 5, 2, 14));
+      const bool waits_for_memory = tile.tokens <= 128 && problem.m <= tile.tokens;
+      schedule.prefetch_steps = waits_for_memory ? static_cast<int>(std::clamp<std::int64_t>(longest_run(schedule) / 5, 2, 14)) : 2;
       candidates.push_back({.choice = {.tile = index, .schedule = schedule},
                             .microseconds = mainloop_time(problem, sm_count, tile, schedule) +
                                             epilogue_time(problem, tile, schedule)});

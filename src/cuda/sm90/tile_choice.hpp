@@ -7,23 +7,29 @@
 
 #include "cuda/sm90/schedule.hpp"
 #include "cuda/sm90/tile.hpp"
+#include "hemibit/fp8.hpp"
 
 namespace hemibit::cuda::sm90 {
 
 inline constexpr std::array<TileShape, 11> kTiles{
     {{8}, {16}, {32}, {64}, {96}, {128}, {192}, {256}, {256, 2}, {128, 2}, {192, 2}}};
 
-enum class Math : std::uint8_t { k16Bit, kFastFp8, kAccurateFp8 };
+constexpr Math math_of(Accumulation accumulation) {
+  if (accumulation == Accumulation::kBatchInvariant) return Math::kInvariantFp8;
+  return accumulation == Accumulation::kFast ? Math::kFastFp8 : Math::kAccurateFp8;
+}
 
 /// Which operand is 2:4, and so wgmma's A operand. For activations, a Problem has m and n exchanged.
 enum class Sparse : std::uint8_t { kNeither, kWeights, kActivations };
 
-/// Sparse tensor cores take operands twice as fast, so more of their tiles need multicast. The arrivals that
-/// it adds cost dense FP8 mainloops more than it saves, unless they do nothing but multiply.
+/// Multicast pays where L2 is the limit: in the widest tiles that do little but multiply, and in more of those
+/// of sparse activations, whose dense operand is the weights.
 constexpr bool is_compiled(TileShape tile, Math math, int weight_bits, Sparse sparse = Sparse::kNeither) {
-  if (sparse != Sparse::kNeither) return sparse == Sparse::kWeights || tile.tokens >= 32;
+  if (sparse == Sparse::kActivations && tile.tokens < 32) return false;
+  if (math == Math::kInvariantFp8) return tile.cluster == 1 && tile.tokens != 96 && tile.tokens != 192;
   if (tile.cluster == 1) return true;
-  return tile.tokens == 256 && (math == Math::k16Bit || (math == Math::kFastFp8 && weight_bits == 8));
+  if (tile.tokens < 256) return sparse == Sparse::kActivations && math == Math::kFastFp8;
+  return math == Math::k16Bit || sparse != Sparse::kNeither || (math == Math::kFastFp8 && weight_bits == 8);
 }
 
 struct Problem {
@@ -32,7 +38,6 @@ struct Problem {
   std::int64_t k;
   int bits;  ///< of a weight
   Math math = Math::k16Bit;
-  bool may_split = true;
   Sparse sparse = Sparse::kNeither;
 
   bool operator==(const Problem&) const = default;
@@ -44,9 +49,11 @@ struct Choice {
 
   [[nodiscard]] TileShape shape() const { return kTiles[tile]; }
 
+  [[nodiscard]] int ctas() const { return schedule.workers * schedule.abreast * shape().cluster; }
+
   [[nodiscard]] std::int64_t scratch_bytes() const {
     if (schedule.split_tiles == 0 || schedule.sharers > 1) return 0;
-    return std::int64_t{schedule.workers} * shape().cluster * kConsumerWarps * shape().slot_bytes();
+    return std::int64_t{ctas()} * kConsumerWarps * shape().slot_bytes();
   }
 };
 
