@@ -185,8 +185,8 @@ bool sweep(const Context& context, const std::string& name, const ColdWeights& w
 
     const Schedule& schedule = candidate.choice.schedule;
     std::cout << name << ',' << first.n << ',' << first.k << ',' << m << ',' << name_of(candidate.choice)
-              << ',' << schedule.workers << ',' << schedule.split_tiles << ',' << schedule.sharers << ',' << schedule.abreast << ',' << candidate.microseconds
-              << ',' << time << ',' << distance << '\n'
+              << ',' << schedule.workers << ',' << schedule.split_tiles << ',' << schedule.sharers << ','
+              << schedule.abreast << ',' << candidate.microseconds << ',' << time << ',' << distance << '\n'
               << std::flush;
   }
   return agree;

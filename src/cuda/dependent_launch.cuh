@@ -1,4 +1,5 @@
-// Dependent launch: on Hopper a kernel may start before the one ahead of it has ended, which hides its launch.
+// Dependent launch: on Hopper a kernel may start before the one ahead of it has ended, which hides its
+// launch.
 #pragma once
 
 #include "cuda/runtime.hpp"
@@ -29,7 +30,8 @@ void launch_dependent(const Gpu& gpu, cudaStream_t stream, const LaunchShape& sh
   if (runs_hopper_kernels(gpu)) {  // later cards run PTX that was built without the wait
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
     if (shape.beside_gemm)
-      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+          cudaSharedmemCarveoutMaxShared;
   }
   const cudaLaunchConfig_t config{.gridDim = shape.blocks,
                                   .blockDim = shape.threads,

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <cstdlib>
 
 #include "cuda/dependent_launch.cuh"
 #include "cuda/fp8_product.hpp"
@@ -32,7 +31,6 @@ struct Job {
   bool tiled_order;
   bool aligned_input;
   bool aligned_output;
-  bool reversed;
 };
 
 /// In words, or the compiler gives each 16-bit element a register.
@@ -91,7 +89,7 @@ class Divider {
 
   __device__ __forceinline__ float quick(float value) const {
     const float estimate = value * reciprocal_;
-    return copysignf(fmaf(fmaf(-estimate, scale_, value), reciprocal_, estimate), value);
+    return fmaf(fmaf(estimate, scale_, -value), -reciprocal_, estimate);  // these signs keep a zero's
   }
 
   __device__ __noinline__ static float slow(float value, float scale) { return value / scale; }
@@ -155,8 +153,7 @@ template <class T, __nv_fp8_interpretation_t kCode>
 __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_constant__ Job job) {
   admit_successor();  // the GEMM that follows fetches weights while this kernel waits and works
   wait_for_predecessor();
-  // From the last row to the first: the last are the likeliest to be in L2, and the GEMM wants the first first.
-  const std::int64_t wanted = std::int64_t{job.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x} * blockDim.y + threadIdx.y;
+  const std::int64_t wanted = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const std::int64_t row = min(wanted, job.x.rows - 1);  // spare lanes still take part in the shuffles
   const T* const values = static_cast<const T*>(job.x.data) + row * job.x.stride;
   const int first = threadIdx.x * kChunk;
@@ -178,19 +175,20 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_
   if (threadIdx.x == 0) job.scale[row] = divider.scale();
   std::uint8_t* const codes = job.codes + row * job.stride;
 #pragma unroll
-  for (int i = 0; i < kHeldChunks<T>; ++i) write_codes<T, kCode>(job, held[i], divider, codes, first + i * step);
+  for (int i = 0; i < kHeldChunks<T>; ++i)
+    write_codes<T, kCode>(job, held[i], divider, codes, first + i * step);
 #pragma unroll 1
   for (std::int64_t col = first + kHeldChunks<T> * step; col < job.stride; col += step) {
     write_codes<T, kCode>(job, Chunk<T>::load(job, values, col), divider, codes, col);
   }
 }
 
-/// Few rows are a matter of latency: they get as many threads as fit beside a GEMM, which can then start.
+/// Few rows are a matter of latency. Up to one an SM, a block gets as many threads as fit beside a GEMM. With
+/// a few more, blocks are so large that they cannot crowd onto the first SMs that a GEMM leaves.
 dim3 block_for(const Gpu& gpu, const Job& job, int held_chunks) {
   const std::int64_t chunks = std::max<std::int64_t>(ceil_div<std::int64_t>(job.stride, kChunk), 1);
   const std::int64_t per_sm = ceil_div<std::int64_t>(job.x.rows, gpu.sm_count);
-  const std::int64_t room = (per_sm == 1 ? (getenv("HB_FEW") ? atoi(getenv("HB_FEW")) : kThreadsBesideGemm) : (getenv("HB_ROOM") ? atoi(getenv("HB_ROOM")) : kMaxThreads) / per_sm) / 32 * 32;
-  if (getenv("HB_HELD")) held_chunks = atoi(getenv("HB_HELD"));
+  const std::int64_t room = per_sm == 1 ? kThreadsBesideGemm : kMaxThreads / per_sm / 32 * 32;
   const std::int64_t threads = std::clamp(room, ceil_div<std::int64_t>(chunks, held_chunks), chunks);
   if (threads > 32)
     return {static_cast<unsigned>(std::min<std::int64_t>(round_up<std::int64_t>(threads, 32), kMaxThreads))};
@@ -206,7 +204,7 @@ void launch_quantizer(const Context& context, const Job& job) {
   launch_dependent(gpu, stream_of(context),
                    {.blocks = static_cast<unsigned>(ceil_div<std::int64_t>(job.x.rows, block.y)),
                     .threads = block,
-                    .beside_gemm = job.x.rows <= (getenv("HB_BESIDE") ? atoi(getenv("HB_BESIDE")) : 4) * gpu.sm_count},
+                    .beside_gemm = job.x.rows <= 4 * gpu.sm_count},
                    quantize_fp8_kernel<T, kCode>, job);
 }
 
@@ -220,8 +218,7 @@ void quantize_fp8(const Context& context, Format format, ConstMatrix x, std::uin
                 .scale = scale,
                 .tiled_order = tiled_order,
                 .aligned_input = rows_are_aligned(x.data, x.stride * size_of(x.dtype), sizeof(uint4)),
-                .aligned_output = rows_are_aligned(codes, stride, sizeof(uint4)),
- .reversed = getenv("HB_FORWARD") == nullptr};
+                .aligned_output = rows_are_aligned(codes, stride, sizeof(uint4))};
   visit(x.dtype, [&]<class T>(T) {
     (format == kFp8E4M3 ? launch_quantizer<T, __NV_E4M3> : launch_quantizer<T, __NV_E5M2>)(context, job);
   });

@@ -61,8 +61,10 @@ HEMIBIT_HD T narrow(float value) {
 template <>
 HEMIBIT_HD Float16 narrow<Float16>(float value) {
 #ifdef __CUDA_ARCH__
-  // As half of a pair: when a lone conversion's low byte is stored, ptxas 13.0 stores its value as an integer.
-  return {static_cast<std::uint16_t>(__builtin_bit_cast(std::uint32_t, __half2_raw(__floats2half2_rn(value, 0))))};
+  // As half of a pair: when a lone conversion's low byte is stored, ptxas 13.0 stores its value as an
+  // integer.
+  return {static_cast<std::uint16_t>(
+      __builtin_bit_cast(std::uint32_t, __half2_raw(__floats2half2_rn(value, 0))))};
 #else
   const bool is_nan = (bits_of(value) & kFloatMagnitudeMask) > kFloatInfinityBits;
   return {static_cast<std::uint16_t>(is_nan ? 0x7FFF : float16_codec().encode(value))};

@@ -37,34 +37,30 @@ constexpr std::array<Figure, kFigureCount> kFigures{{
     {"split_us", &Card::split_us, 0.001, 100, "one SM hands partial sums to another"},
 }};
 
-/// Fitted to timings of an H100 SXM. Those held no long and no sparse product, so `throttle` is a guess,
-/// and the two sparse figures are set to give about the rate of cuSPARSELt.
+/// From `hemibit roofline --calibrate` on an H100 SXM.
 void assume_hopper_kernels(Card& card) {
-  card.dense_launch_us = 4.2;
-  card.dense_memory_share = 0.891;
-  card.dense_share = 0.848;
-  card.throttle = 0.15;
-  card.quantize_us = 2.79;
-  card.launch_us = 2.63;
-  card.memory_share = 0.945;
-  card.weight_only_share = 0.845;
-  card.fp8_share = 0.712;
-  card.fast_fp8_share = 0.806;
-  card.sparse_share = 0.68;
-  card.decode_us = 0.251;
-  card.widen_us = 0.112;
-  card.metadata_us = 0.07;
-  card.sm_read_gb_s = 87.8;
-  card.sm_write_gb_s = 30.8;
-  card.split_us = 0.036;
+  card.dense_launch_us = 3.146;
+  card.dense_memory_share = 0.8565;
+  card.dense_share = 0.7931;
+  card.throttle = 0.1558;
+  card.quantize_us = 1.771;
+  card.launch_us = 2.017;
+  card.memory_share = 0.9015;
+  card.weight_only_share = 0.8598;
+  card.fp8_share = 0.7321;
+  card.fast_fp8_share = 0.7608;
+  card.sparse_share = 0.6834;
+  card.decode_us = 0.2308;
+  card.widen_us = 0.08235;
+  card.metadata_us = 0.06917;
+  card.sm_read_gb_s = 331.4;
+  card.sm_write_gb_s = 31.71;
+  card.split_us = 0.04898;
 }
 
 Card h100_sxm() {
   Card card = make_card("NVIDIA H100 80GB HBM3", true, 132, 3.35, 989, 1979);
-  constexpr std::array kGuesses{&Card::throttle, &Card::sparse_share, &Card::metadata_us};
-  for (std::size_t i = kHardwareFigures; i < kFigureCount; ++i) {
-    if (std::ranges::count(kGuesses, kFigures[i].value) == 0) card.origins[i] = Origin::kMeasured;
-  }
+  std::ranges::fill(std::span(card.origins).subspan(kHardwareFigures), Origin::kMeasured);
   return card;
 }
 

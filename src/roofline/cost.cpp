@@ -25,7 +25,7 @@ constexpr double kThrottleOnsetUs = 2000;
 double real(std::int64_t count) { return static_cast<double>(count); }
 
 /// Two limits that overlap, but not perfectly when they are close.
-double overlap(double a, double b) { return std::cbrt(std::hypot(a * a * a, b * b * b)); }
+double overlap(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
 
 double throttled(const Card& card, double us) {
   return us * (1 + (card.throttle * us / (us + kThrottleOnsetUs)));
@@ -117,7 +117,8 @@ double tensor_share(const Card& card, const Recipe& recipe) {
 double hopper_step(const Card& card, const Recipe& recipe, int bits, int tile_tokens) {
   const double tensor =
       tensor_step(card, sm90::kCtaRows * tile_tokens, peak_tflops(card, recipe) * tensor_share(card, recipe));
-  if (!recipe.fp8_activations) return overlap(tensor, card.decode_us);
+  // A consumer decodes between its own multiplications, which are half of them.
+  if (!recipe.fp8_activations) return overlap(tensor, card.decode_us + (tensor / 2));
   const double read = sm90::kCtaRows * kStepColumns * bits / (8 * card.sm_read_gb_s * 1e3);
   const double widen = recipe.weights == kFp6 ? card.widen_us : 0;
   const double metadata = recipe.sparse == Sparse::kNeither ? 0 : card.metadata_us;
@@ -132,18 +133,15 @@ Estimate hopper_kernel(const Card& card, Recipe recipe, Shape s) {
   const sm90::Choice choice = sm90::choose_tile(problem, static_cast<int>(card.sm_count));
   const sm90::Schedule& schedule = choice.schedule;
   const int tokens = choice.shape().tokens;
-  const double whole_tiles = ceil_div(schedule.tiles() - schedule.split_tiles, schedule.workers);
-  const double steps =
-      (whole_tiles * schedule.steps) + ceil_div(schedule.split_tiles * schedule.steps, schedule.workers);
   const double store = 2.0 * sm90::kCtaRows * tokens / (card.sm_write_gb_s * 1e3);
 
   Estimate parts = traffic(card, recipe, s, card.memory_share);
-  parts.compute = (steps * hopper_step(card, recipe, problem.bits, tokens)) + (whole_tiles * store);
+  parts.compute = (real(schedule.longest_run()) * hopper_step(card, recipe, problem.bits, tokens)) +
+                  (schedule.whole_waves() * store);
   parts.launch = card.launch_us;
   if (schedule.split_tiles > 0) {
-    const int sharers = ceil_div(schedule.workers, schedule.split_tiles) +
-                        (schedule.workers % schedule.split_tiles == 0 ? 0 : 1);
-    parts.launch += sharers * (card.split_us + store);
+    const int sharers = schedule.most_peers() + 1;
+    parts.launch += (sharers * card.split_us) + ((schedule.sharers > 1 ? 1 : sharers) * 2 * store);
   }
   return overlapped(card, parts);
 }
@@ -190,7 +188,7 @@ const char* formulas() {
   time          = quantizing + launch + overlap(memory, throttled(compute))
   memory        = (w N K + a M K + 2 M N) / bandwidth
   quantizing    = quantize_us + (2 + a) M K / bandwidth, or 0 with 16-bit activations
-  overlap(p, q) = (p^6 + q^6)^(1/6)
+  overlap(p, q) = (p^4 + q^4)^(1/4)
   throttled(t)  = t (1 + throttle t / (t + 2 ms))
   peak          = bf16_tflops, or fp8_tflops with FP8 activations; twice that with a 2:4 operand
 
@@ -208,12 +206,12 @@ Tuned kernels on Hopper, with R = 128 and the kernel's own choice of T and of sp
 
   bandwidth     = memory_share memory_tb_s
   store         = 2 R T / sm_write_gb_s
-  launch        = launch_us + SMs on a split tile * (split_us + store)
+  launch        = launch_us + SMs on a split tile * (split_us + 2 store), with only one 2 store in a cluster
   compute       = steps of the busiest SM * step + its whole tiles * store
-  step          = overlap(tensor(weight_only_share), decode_us) with 16-bit activations, or else
+  step          = overlap(t, decode_us + t / 2) for 16-bit activations, with t = tensor(weight_only_share); or
                   overlap(tensor(share) + widen_us for FP6 + metadata_us for 2:4, 128 R w / sm_read_gb_s)
   share         = fp8_share, fast_fp8_share or sparse_share (times fp8_share / fast_fp8_share if accurate)
-  Sparse activations take the weights' place as rows above 128 tokens, and otherwise count as dense.
+  Sparse activations take the weights' place as rows above 256 tokens, and otherwise count as dense.
 
 Any other card or format has a hardware bound, at bf16's bandwidth and launch:
 

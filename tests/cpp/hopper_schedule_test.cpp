@@ -77,7 +77,8 @@ TEST(HopperSchedule, EverySplitCoversEachStepOnce) {
                         .steps = 5,
                         .abreast = 1 + (workers % 3),
                         .workers = workers,
-                        .split_tiles = split_tiles});
+                        .split_tiles = split_tiles,
+                        .together = 1 + (split_tiles % 4)});
         }
       }
     }

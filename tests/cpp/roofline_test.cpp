@@ -110,8 +110,8 @@ TEST(Estimate, SparseWeightsSaveBytesAndSparseActivationsDoNot) {
 }
 
 TEST(Estimate, SparseActivationsAreDenseWhereTheKernelIs) {
-  EXPECT_EQ(microseconds(kSparseActivations, {128, 8192, 8192}), microseconds(kFp8Fast, {128, 8192, 8192}));
-  EXPECT_NE(microseconds(kSparseActivations, {129, 8192, 8192}), microseconds(kFp8Fast, {129, 8192, 8192}));
+  EXPECT_EQ(microseconds(kSparseActivations, {256, 8192, 8192}), microseconds(kFp8Fast, {256, 8192, 8192}));
+  EXPECT_NE(microseconds(kSparseActivations, {257, 8192, 8192}), microseconds(kFp8Fast, {257, 8192, 8192}));
   Recipe invariant{kFp8E4M3, true, Accumulation::kBatchInvariant};
   const double dense = microseconds(invariant, {4096, 8192, 8192});
   invariant.sparse = Sparse::kActivations;

@@ -380,7 +380,7 @@ class TestLayerNumbers:
     def test_batch_invariance(self, backend, family, dtype):
         size = 4096 if backend == "cuda" else 512
         layer = random_layer(size, size, f"{family}-invariant", backend, dtype)
-        x = tokens(layer, 512)
+        x = tokens(layer, 1024 if backend == "cuda" else 512)
         whole = layer(x)
         for rows in (slice(1), slice(17), slice(300, 301), slice(200, 330)):
             assert same_bits(layer(x[rows]), whole[rows]), rows

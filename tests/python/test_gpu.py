@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from fp8_reference import PAIRS
+from fp8_reference import PAIRS, exact, mean_error, operand
 from reference import HALVES, TUNED, assert_product, random_layer, same_bits
 from torch import nn
 
@@ -15,8 +15,9 @@ import hemibit as hb
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(60, method="thread")]
 
 RECIPES = ["fp6", "fp8", "fp6-a8", hb.SparseFP8(prune=True), "fp8-sparse-act"]
-TILES = ["8", "16", "32", "64", "96", "128", "192", "256", "256_multicast"]
-TILE_SHAPES = ((16_000, 200), (2_111, 4_100), (10_240, 8_192), (8_190, 28_672))
+TILES = ["8", "16", "32", "64", "96", "128", "192", "256"]
+SPLITS = ("", "_splitk", "_splitk_cluster")
+TILE_SHAPES = ((16_000, 200), (2_111, 4_100), (1_000, 8_200), (17_000, 8_200), (10_240, 8_192), (8_190, 28_672))
 TILE_TOKENS = (1, 7, 15, 31, 63, 95, 127, 191, 255, 511, 1030, 2048)
 
 
@@ -52,22 +53,23 @@ def test_every_hopper_tile_whole_and_split(recipe, dtype):
             assert_product(y, x, layer)
             assert torch.equal(layer(x), y)
             used.add(layer.kernel_for(m))
-    assert used == {f"sm90_wgmma_128x{tile}{split}" for tile in TILES for split in ("", "_splitk")}
+    assert used == {f"sm90_wgmma_128x{tile}{split}" for tile in TILES for split in SPLITS}
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("mode", ["accurate", "fast_accum", "batch_invariant"])
 @pytest.mark.parametrize("operands", ["e4m3 e4m3", "e4m3 e5m2", "e5m2 e4m3", "e5m2 e5m2", "fp6-a8"])
-def test_every_fp8_tile_is_exact_on_small_integers(operands, fast):
+def test_every_fp8_tile_is_exact_on_small_integers(operands, mode):
     """Sums this small lose nothing in the tensor cores, so any wrong element shows."""
     types = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+    options = {} if mode == "accurate" else {mode: True}
     used = set()
     for n, k in TILE_SHAPES:
         w = torch.randint(-2, 3, (n, k), device="cuda").half()
         w_scale = 2.0 ** torch.randint(-9, -5, (n, 1), device="cuda")
         w[:, 0], w[:, 1] = 28, 0  # so that e3m2 gets w_scale, and no large product arises
         bias = torch.randn(n, device="cuda").half()
-        layer = hb.quantize_weight((w * w_scale).half(), hb.FPx(3, 2, fp8_activations=True, fast_accum=fast))
+        layer = hb.quantize_weight((w * w_scale).half(), hb.FPx(3, 2, fp8_activations=True, **options))
         for m in TILE_TOKENS:
             x = torch.randint(-1, 2, (m, k), device="cuda").half()
             x_scale = 2.0 ** torch.randint(-2, 2, (m, 1), device="cuda")
@@ -77,13 +79,25 @@ def test_every_fp8_tile_is_exact_on_small_integers(operands, fast):
                 used.add(layer.kernel_for(m))
             else:
                 xq, wq = (t.to(types[name]) for t, name in zip((x, w), operands.split(), strict=True))
-                y = hb.fp8.matmul(xq, x_scale, wq, w_scale, bias, torch.float16, fast)
-                used.add(hb.fp8.kernel_for(xq, wq, torch.float16, fast))
+                y = hb.fp8.matmul(xq, x_scale, wq, w_scale, bias, torch.float16, **options)
+                used.add(hb.fp8.kernel_for(xq, wq, torch.float16, **options))
             sums = x.double() @ w.double().T
             assert torch.equal(y, (sums * x_scale * w_scale.T + bias).float().half()), (m, n, k)
-    tiles = TILES if fast and operands != "fp6-a8" else TILES[:-1]
-    assert {name.split("x")[1].removesuffix("_fast").removesuffix("_splitk") for name in used} == set(tiles)
-    assert any("splitk" in name for name in used)
+    used = {name.split("x")[1].removesuffix("_fast") for name in used}
+    expected = {tile + split for tile in TILES for split in SPLITS}
+    if mode == "batch_invariant":
+        expected = set(TILES) - {"96", "192"}
+    elif mode == "fast_accum" and operands != "fp6-a8":
+        expected = (expected - {"256", "256_splitk"}) | {"256_multicast", "256_multicast_splitk"}
+    assert used == expected
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(("m", "n"), [(128, 8192), (192, 8192), (1024, 4096)])
+def test_wide_tiles_stay_accurate_on_a_long_one_sided_sum(m, n):
+    x, w = (operand(rows, 28_672, device="cuda", draw=torch.rand) for rows in (m, n))
+    assert f"x{min(m, 256)}" in hb.fp8.kernel_for(x[0], w[0])
+    assert mean_error(hb.fp8.matmul(*x, *w), exact(*x) @ exact(*w).T) < 5e-3
 
 
 @pytest.mark.usefixtures("hopper")
@@ -106,7 +120,8 @@ def test_every_sparse_tile_is_exact_on_small_integers(side, types, fast):
             assert torch.equal(y, (sums * x_scale * w_scale.T + bias).float().half()), (rows, others, k)
             used.add(hb.sparse.kernel_for(xq, wq, meta, torch.float16, fast, sparse=side))
     assert all(name.startswith("sm90_fp8_sparse") for name in used)
-    assert all(any(part in name for name in used) for part in ("x32", "x64", "x256", "multicast", "splitk"))
+    assert all(any(part in name for name in used) for part in ("x32", "x64", "x256", "splitk", "cluster"))
+    assert any("multicast" in name for name in used) == fast
 
 
 @pytest.mark.usefixtures("hopper")

@@ -1,7 +1,7 @@
 // Split-K within a cluster: its CTAs share one tile, and their partial sums meet in shared memory.
 //
-// Each CTA finishes the rows of an equal share of the consumer warps, and the like warps of the others send it
-// their sums. Those land in the ring, which is idle by then, since such a CTA has no second tile.
+// Each CTA finishes the rows of an equal share of the consumer warps, and the like warps of the others send
+// it their sums. Those land in the ring, which is idle by then, since such a CTA has no second tile.
 #pragma once
 
 #include <cstddef>

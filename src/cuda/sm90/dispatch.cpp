@@ -50,7 +50,8 @@ Scratch scratch_at(std::byte* workspace) {
 std::string name_of(const Choice& choice) {
   const TileShape tile = choice.shape();
   return std::to_string(kCtaRows) + "x" + std::to_string(tile.tokens) +
-         (tile.cluster > 1 ? "_multicast" : "") + (choice.schedule.split_tiles > 0 ? "_splitk" : "") + (choice.schedule.sharers > 1 ? "_cluster" : "");
+         (tile.cluster > 1 ? "_multicast" : "") + (choice.schedule.split_tiles > 0 ? "_splitk" : "") +
+         (choice.schedule.sharers > 1 ? "_cluster" : "");
 }
 
 }  // namespace hemibit::cuda::sm90

@@ -20,13 +20,12 @@ Fp8Product oriented(Fp8Product product) {
 Choice choice_for(const Gpu& gpu, const Fp8Product& product) {
   const Fp8Product seen = oriented(product);
   const Sparse sparse = product.x.is_sparse() ? Sparse::kActivations : Sparse::kWeights;
-  return choose(gpu,
-                {.m = seen.x.rows,
-                 .n = seen.w.rows,
-                 .k = seen.w.cols,
-                 .bits = seen.w.is_sparse() ? kOctetBytes : seen.w.format.bits(),
-                 .math = math_of(product.accumulation),
-                 .sparse = seen.w.is_sparse() ? sparse : Sparse::kNeither});
+  return choose(gpu, {.m = seen.x.rows,
+                      .n = seen.w.rows,
+                      .k = seen.w.cols,
+                      .bits = seen.w.is_sparse() ? kOctetBytes : seen.w.format.bits(),
+                      .math = math_of(product.accumulation),
+                      .sparse = seen.w.is_sparse() ? sparse : Sparse::kNeither});
 }
 
 TmaMatrix as_tma(const Fp8Matrix& matrix) {

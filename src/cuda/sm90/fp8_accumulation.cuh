@@ -1,5 +1,5 @@
-// The three ways in which a consumer sums FP8 products. The tensor cores keep few bits of a running sum, so the
-// accurate ones let them sum one step or two, and add that in float32.
+// The three ways in which a consumer sums FP8 products. The tensor cores keep few bits of a running sum, so
+// the accurate ones let them sum one step or two, and add that in float32.
 //
 // Each takes and releases the stages of `steps` >= 1 steps.
 #pragma once
@@ -106,8 +106,8 @@ class Promoter {
   float partial_[kWidth / 2] = {};
 };
 
-/// The same additions for a token in a tile of any width. One consumer should multiply while the other adds, so
-/// the next stage's fragments are asked for before the additions.
+/// The same additions for a token in a tile of any width. One consumer should multiply while the other adds,
+/// so the next stage's fragments are asked for before the additions.
 template <class Weights, class TokenCode, int kTokens, class Stages>
 __device__ __forceinline__ void promote_every_step(Stages& ring, int steps, float (&sums)[kTokens / 2]) {
   Promoter<Weights, TokenCode, kTokens, Stages> moves(ring, sums);
@@ -142,7 +142,8 @@ __device__ __forceinline__ void promote_every_step(Stages& ring, int steps, floa
 ///   slice 0   -   +---+   +---+
 ///   slice 1   +---+   +---+   -
 template <class Weights, class TokenCode, int kTokens, class Stages>
-__device__ __forceinline__ void promote_every_other_step(Stages& ring, int steps, float (&sums)[kTokens / 2]) {
+__device__ __forceinline__ void promote_every_other_step(Stages& ring, int steps,
+                                                         float (&sums)[kTokens / 2]) {
   Promoter<Weights, TokenCode, kTokens, Stages> moves(ring, sums);
   const auto refill = [&](int half) {
     moves.fetch(half);

@@ -66,7 +66,8 @@ struct Gemm {
   }
 
   __device__ static PartialSums<kTile> partial_sums(const Params& params, const Cursor& cursor) {
-    return {params.scratch, cursor.lane() * params.schedule.workers * kTile.cluster + rank(), params.schedule.tokens};
+    return {params.scratch, cursor.lane() * params.schedule.workers * kTile.cluster + rank(),
+            params.schedule.tokens};
   }
 
   __device__ __forceinline__ static void produce(const Params& params, Stages ring) {

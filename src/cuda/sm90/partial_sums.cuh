@@ -103,8 +103,7 @@ class FlagExchange {
   static constexpr int kVectors = kTile.sums() / 4;
 
  public:
-  __device__ FlagExchange(const Scratch& scratch, int cta, int /*tokens*/)
-      : scratch_(scratch), cta_(cta) {}
+  __device__ FlagExchange(const Scratch& scratch, int cta, int /*tokens*/) : scratch_(scratch), cta_(cta) {}
 
   __device__ __forceinline__ void hand_over(int worker, const float (&sums)[kTile.sums()]) const {
     float4* const target = slot(worker) + lane();

@@ -72,10 +72,11 @@ __device__ __forceinline__ std::uint64_t ld_acquire(const std::uint64_t* global)
 
 /// Writes four floats to another CTA of the cluster, and reports them to a barrier there.
 __device__ __forceinline__ void st_async(std::uint32_t target, const float* values, std::uint32_t barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-               :
-               : "r"(target), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+      :
+      : "r"(target), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
+      : "memory");
 }
 
 /// Sixteen bytes that a .b128 access moves atomically.

@@ -63,7 +63,8 @@ class Ring {
 
   /// Consumer: before a loop, so that stage addresses and descriptors are computed once for a warp.
   __device__ __forceinline__ void make_uniform() {
-    storage_ = static_cast<Storage*>(__cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(storage_))));
+    storage_ =
+        static_cast<Storage*>(__cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(storage_))));
     index_ = uniform(index_);
     phase_ = uniform(phase_);
   }

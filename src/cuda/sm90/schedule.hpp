@@ -1,8 +1,8 @@
 // How the output tiles of a product are dealt to a persistent grid. Host and device.
 //
-// A worker is `abreast` clusters of CTAs on neighbouring tokens, which read the same weights at the same time.
-// A tile is what one worker computes at once, in `steps` steps along K.
-// The first `split_tiles` tiles are laid end to end and cut into one equal run for each worker (stream-K):
+// A worker is `abreast` clusters of CTAs on neighbouring tokens, which read the same weights at the same
+// time. A tile is what one worker computes at once, in `steps` steps along K. The first `split_tiles` tiles
+// are laid end to end and cut into one equal run for each worker (stream-K):
 //
 //   tiles     |  0        |  1        |  2        |
 //   workers   | 0      | 1      | 2      | 3      |
@@ -39,13 +39,26 @@ struct Schedule {
   int abreast = 1;
   int workers = 0;  ///< at most split_tiles * steps, if any tiles are split
   int split_tiles = 0;
-  int sharers = 1;  ///< above 1, each tile is split among a cluster of this many CTAs (cluster_sums.cuh)
+  int sharers =
+      1;  ///< above 1, the workers on each tile are one cluster of this many CTAs (cluster_sums.cuh)
+  int together = 1;  ///< tiles that run together take this many token tiles, so that operands meet in L2
   int prefetch_steps = 0;  ///< of weights, asked for before the previous kernel has finished
 
-  /// Tiles that run together take this many token tiles, so that their operands meet in L2.
-  int together = 8;
-
   [[nodiscard]] HEMIBIT_HD int tiles() const { return row_tiles * token_tiles; }
+
+  /// The most tiles that a worker computes alone.
+  [[nodiscard]] int whole_waves() const { return ceil_div(tiles() - split_tiles, workers); }
+
+  /// The steps of the busiest worker.
+  [[nodiscard]] std::int64_t longest_run() const {
+    return ceil_div(split_tiles * steps, workers) + (std::int64_t{steps} * whole_waves());
+  }
+
+  /// Whether some workers' runs cross from one tile into the next.
+  [[nodiscard]] bool straddles() const { return split_tiles > 0 && workers % split_tiles != 0; }
+
+  /// The most workers that hand over the sums of one split tile.
+  [[nodiscard]] int most_peers() const { return ceil_div(workers, split_tiles) - (straddles() ? 0 : 1); }
 
   /// floor(worker * split steps / workers), without a 64-bit division.
   [[nodiscard]] HEMIBIT_HD int run_begin(int worker) const {

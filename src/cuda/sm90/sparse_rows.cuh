@@ -94,8 +94,9 @@ struct SparseRows {
                                                   std::uint32_t tokens, bool accumulate) {
     [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
       using cute::SM90::GMMA::ScaleOut;
-      SparseMma<Code, TokenCode, kWidth>::fma(half[0], half[1], half[2], half[3], swizzled(tokens), sums[kIndex]...,
-                                              half[4], accumulate ? ScaleOut::One : ScaleOut::Zero);
+      SparseMma<Code, TokenCode, kWidth>::fma(half[0], half[1], half[2], half[3], swizzled(tokens),
+                                              sums[kIndex]..., half[4],
+                                              accumulate ? ScaleOut::One : ScaleOut::Zero);
     }(std::make_index_sequence<kWidth / 2>{});
   }
 

@@ -18,7 +18,8 @@ inline constexpr int kBatch = 4;
 
 /// No table that fits in memory has more blocks than a grid can. The kernel begins with `wait_for_turn`.
 template <class Kernel, class... Args>
-void launch_blocks(const Context& context, Kernel kernel, dim3 blocks, int shared_bytes, const Args&... args) {
+void launch_blocks(const Context& context, Kernel kernel, dim3 blocks, int shared_bytes,
+                   const Args&... args) {
   launch_dependent(current_gpu(), stream_of(context), {blocks, kThreads, shared_bytes}, kernel, args...);
 }
 
