@@ -1,5 +1,5 @@
 // Times a layer under every tile and split that the Hopper tile choice weighs, beside the choice's estimate.
-// The costs in src/cuda/sm90/tile_choice.cpp are fitted to such timings.
+// The costs in src/cuda/sm90/tile_cost.cpp are fitted to such timings.
 #include <cuda_runtime_api.h>
 
 #include <algorithm>

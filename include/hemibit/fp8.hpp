@@ -28,7 +28,7 @@ struct Fp8Matrix {
 
 /// How FP8 products are added up. FP8 tensor cores keep 13 bits of their running sum, and truncate.
 enum class Accumulation : std::uint8_t {
-  kAccurate,        ///< the tensor cores' sum moves to float32 every 128 columns
+  kAccurate,        ///< the tensor cores' sum moves to float32 every 128 or 256 columns
   kFast,            ///< it may stay in the tensor cores, which loses the small terms of a long one-sided sum
   kBatchInvariant,  ///< accurate, and in an order that does not depend on the other tokens or their number
 };

@@ -17,7 +17,14 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(60, method="thread")]
 RECIPES = ["fp6", "fp8", "fp6-a8", hb.SparseFP8(prune=True), "fp8-sparse-act"]
 TILES = ["8", "16", "32", "64", "96", "128", "192", "256"]
 SPLITS = ("", "_splitk", "_splitk_cluster")
-TILE_SHAPES = ((16_000, 200), (2_111, 4_100), (1_000, 8_200), (17_000, 8_200), (10_240, 8_192), (8_190, 28_672))
+TILE_SHAPES = (
+    (16_000, 200),
+    (2_111, 4_100),
+    (1_000, 8_200),
+    (17_000, 8_200),
+    (10_240, 8_192),
+    (8_190, 28_672),
+)
 TILE_TOKENS = (1, 7, 15, 31, 63, 95, 127, 191, 255, 511, 1030, 2048)
 
 
@@ -87,8 +94,9 @@ def test_every_fp8_tile_is_exact_on_small_integers(operands, mode):
     expected = {tile + split for tile in TILES for split in SPLITS}
     if mode == "batch_invariant":
         expected = set(TILES) - {"96", "192"}
-    elif mode == "fast_accum" and operands != "fp6-a8":
-        expected = (expected - {"256", "256_splitk"}) | {"256_multicast", "256_multicast_splitk"}
+    elif operands != "fp6-a8":
+        expected |= {"256_multicast", "256_multicast_splitk"}
+        expected -= {"256", "256_splitk"} if mode == "fast_accum" else set()
     assert used == expected
 
 
@@ -120,8 +128,10 @@ def test_every_sparse_tile_is_exact_on_small_integers(side, types, fast):
             assert torch.equal(y, (sums * x_scale * w_scale.T + bias).float().half()), (rows, others, k)
             used.add(hb.sparse.kernel_for(xq, wq, meta, torch.float16, fast, sparse=side))
     assert all(name.startswith("sm90_fp8_sparse") for name in used)
-    assert all(any(part in name for name in used) for part in ("x32", "x64", "x256", "splitk", "cluster"))
-    assert any("multicast" in name for name in used) == fast
+    assert all(
+        any(part in name for name in used)
+        for part in ("x32", "x64", "x256", "multicast", "splitk", "cluster")
+    )
 
 
 @pytest.mark.usefixtures("hopper")

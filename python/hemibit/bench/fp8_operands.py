@@ -73,5 +73,5 @@ def rotation_times(
 ) -> dict[str, Timing]:
     """A GPU rotates over each side's calls, one for each cold copy; a CPU makes only the first."""
     if device.type == "cuda":
-        return {side: timer.graph_time(rotation, least_calls=least_calls) for side, rotation in calls.items()}
+        return timer.graph_times(calls, least_calls=least_calls)
     return timer.cpu_times({side: rotation[0] for side, rotation in calls.items()})

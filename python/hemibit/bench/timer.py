@@ -122,24 +122,23 @@ def graph_time(
     after each, as a model would; its time is included. Each result is dropped at once, so the graph holds
     the memory of one call, however long it is.
     """
-    counter = torch.zeros(1, device="cuda")
+    return graph_times({None: calls}, kernel_between=kernel_between, least_calls=least_calls)[None]
 
-    def run(count: int) -> None:
-        for index in range(count):
-            calls[index % len(calls)]()
-            if kernel_between:
-                counter.add_(1)
 
-    run(1)
-    length = graph_length(len(calls), _event_us(calls[-1]), least_calls)
-    graph = capture(lambda: run(length), warm_up=lambda: run(1))
-    graph.replay()  # the first replay uploads the graph
-    samples = []
+def graph_times(
+    sides: Mapping[Key, Sequence[Call]], *, kernel_between: bool = False, least_calls: int | None = None
+) -> dict[Key, Timing]:
+    """`graph_time` of each side. They take turns, as a card's clock depends on what it has just done."""
+    counter = torch.zeros(1, device="cuda") if kernel_between else None
+    graphs = [(key, *_rotation_graph(calls, counter, least_calls)) for key, calls in sides.items()]
+    samples: dict[Key, list[float]] = {key: [] for key in sides}
     for _ in range(_REPLAYS):
-        torch.cuda.synchronize()
-        time.sleep(_PAUSE_S)
-        samples.append(_event_us(graph.replay) / length)
-    return Timing.of(samples)
+        for key, graph, length in graphs:
+            torch.cuda.synchronize()
+            time.sleep(_PAUSE_S)
+            samples[key].append(_event_us(graph.replay) / length)
+        graphs.reverse()  # so that no side always follows the same one
+    return {key: Timing.of(times) for key, times in samples.items()}
 
 
 def capture(work: Call, warm_up: Call) -> torch.cuda.CUDAGraph:
@@ -219,6 +218,22 @@ def is_accepted(baseline: Call) -> bool:
     except (RuntimeError, ValueError):
         return False
     return True
+
+
+def _rotation_graph(
+    calls: Sequence[Call], counter: Tensor | None, least_calls: int | None
+) -> tuple[torch.cuda.CUDAGraph, int]:
+    def run(count: int) -> None:
+        for index in range(count):
+            calls[index % len(calls)]()
+            if counter is not None:
+                counter.add_(1)
+
+    run(1)
+    length = graph_length(len(calls), _event_us(calls[-1]), least_calls)
+    graph = capture(lambda: run(length), warm_up=lambda: run(1))
+    graph.replay()  # the first replay uploads the graph
+    return graph, length
 
 
 def _call_next(calls: Iterator[Call]) -> None:

@@ -15,12 +15,13 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Where a thread's share of a tile lies in a 16-bit y.
+/// Where a thread's share of a part of a tile lies in a 16-bit y.
 template <TileShape kTile>
 class OutputPlace {
  public:
-  __device__ explicit OutputPlace(Place place)
-      : row_(place.band * kTileRows + pair_row(threadIdx.x, 0)), token_(place.token + threadIdx.x % 4 * 2) {}
+  __device__ explicit OutputPlace(Place place, int part = 0)
+      : row_(place.band * kTileRows + pair_row(threadIdx.x, 0)),
+        token_(place.token + part * kTile.part_tokens() + threadIdx.x % 4 * 2) {}
 
   /// The first of the thread's two rows, and of its tokens.
   __device__ int row() const { return row_; }
@@ -41,8 +42,8 @@ class OutputPlace {
       const auto write = [](std::uint16_t* target, std::uint32_t pair) {
         *reinterpret_cast<std::uint32_t*>(target) = pair;
       };
-      if (kTile.tokens > 128 && tokens_left >= kTile.tokens - 6) {
-        for_each_pair(y, kTile.tokens, pair_of, write);  // a whole tile needs no tests
+      if (kTile.tokens > 128 && tokens_left >= kTile.part_tokens() - 6) {
+        for_each_pair(y, kTile.part_tokens(), pair_of, write);  // a whole part needs no tests
       } else {
         for_each_pair(y, tokens_left, pair_of, write);
       }
@@ -60,7 +61,7 @@ class OutputPlace {
                                                 Write write) const {
     std::uint16_t* target = static_cast<std::uint16_t*>(y.data) + token_ * y.stride + row_;
 #pragma unroll
-    for (int j = 0; j < kTile.tokens / 8; ++j, target += 8 * y.stride) {
+    for (int j = 0; j < kTile.part_tokens() / 8; ++j, target += 8 * y.stride) {
       const std::uint32_t pairs[] = {pair_of(j, 0), pair_of(j, 1)};
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
@@ -93,8 +94,8 @@ class RowScaledEpilogue {
     }
   }
 
-  __device__ __forceinline__ void store(Place place, const float (&sums)[kTile.sums()]) const {
-    OutputPlace<kTile>(place).store(params_.y, [&](int j, int c) {
+  __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
+    OutputPlace<kTile>(place, part).store(params_.y, [&](int j, int c) {
       const auto finish = [&](int r) {
         return fmaf(sums[4 * j + 2 * r + c] * params_.factor, scale_[r], widen(bias_[r]));
       };
@@ -163,8 +164,9 @@ class StagedScales {
     return scales().rows[threadIdx.x % 32 / 4][row_of(r)];
   }
 
-  __device__ __forceinline__ static float token_scale(int j, int c) {
-    const float2& both = (reinterpret_cast<const float2*>(scales().tokens) + threadIdx.x % 4)[4 * j];
+  __device__ __forceinline__ static float token_scale(int part, int j, int c) {
+    const float* const first = scales().tokens + part * kTile.part_tokens();
+    const float2& both = (reinterpret_cast<const float2*>(first) + threadIdx.x % 4)[4 * j];
     return c == 0 ? both.x : both.y;
   }
 
@@ -190,16 +192,15 @@ class BothScaledEpilogue : StagedScales<Weights, kTile> {
   __device__ __forceinline__ BothScaledEpilogue(const Params& params, Place place)
       : Scales(params, place), params_(params) {}
 
-  __device__ __forceinline__ void store(Place place, const float (&sums)[kTile.sums()]) const {
+  __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
     Scales::wait();
-    params_.y.dtype == DType::kFloat16 ? store_as<Float16>(OutputPlace<kTile>(place), sums)
-                                       : store_as<BFloat16>(OutputPlace<kTile>(place), sums);
+    params_.y.dtype == DType::kFloat16 ? store_as<Float16>(OutputPlace<kTile>(place, part), part, sums)
+                                       : store_as<BFloat16>(OutputPlace<kTile>(place, part), part, sums);
   }
 
  private:
   template <class T>
-  __device__ __forceinline__ void store_as(OutputPlace<kTile> place,
-                                           const float (&sums)[kTile.sums()]) const {
+  __device__ __forceinline__ void store_as(OutputPlace<kTile> place, int part, const float* sums) const {
     float scale[2];
     float bias[2];
 #pragma unroll
@@ -211,7 +212,7 @@ class BothScaledEpilogue : StagedScales<Weights, kTile> {
     }
     place.store(params_.y, [&](int j, int c) {
       const auto finish = [&](int r) {
-        return fmaf(sums[4 * j + 2 * r + c] * Weights::kFactor * Scales::token_scale(j, c), scale[r],
+        return fmaf(sums[4 * j + 2 * r + c] * Weights::kFactor * Scales::token_scale(part, j, c), scale[r],
                     bias[r]);
       };
       return Scales::in_row_order(narrow_pair<T>(finish(0), finish(1)));

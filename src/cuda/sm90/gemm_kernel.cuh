@@ -10,7 +10,7 @@
 //             multiply(ring, steps, sums)            takes and releases the stages of `steps` steps
 //   Epilogue: Params
 //             Epilogue(params, place)                runs before the mainloop, to hide its own loads
-//             store(place, sums)
+//             store(place, part, sums)               of one part of the tile
 #pragma once
 
 #include <algorithm>
@@ -106,33 +106,51 @@ struct Gemm {
       float sums[kTile.sums()] = {};
       const int steps = uniform(segment.end - segment.begin);
       ring.make_uniform();
-      set_aside(cursor, [&] { Mainloop::multiply(ring, steps, sums); });
+      set_aside(cursor);
+      Mainloop::multiply(ring, steps, sums);
+      take_back(cursor);
+      int part = 0;
+      int end_part = kTile.parts();
       // With branches that it knows to be uniform, the compiler keeps descriptors in the uniform registers.
       if (kTile.cluster == 1 && params.schedule.sharers > 1) {
-        if (!uniform(ClusterSums<kTile>::merge(params.schedule.sharers, shared, sums))) return;
+        part = uniform(ClusterSums<kTile>::merge(params.schedule.sharers, shared, sums));
+        if (part < 0) return;
+        end_part = part + 1;
       } else if (uniform(segment.finishes())) {
         partial_sums(params, cursor).collect(segment.first_peer, cursor.worker(), sums);
       } else {
         partial_sums(params, cursor).hand_over(cursor.worker(), sums);
         continue;
       }
-      epilogue.store(place_of(segment), sums);
-    } while (uniform(cursor.advance(params.schedule)));
+#pragma unroll 1
+      for (; part < end_part; ++part) {
+        epilogue.store(place_of(segment), part, sums);
+        next_part<kTile>(sums);
+      }
+    } while (uniform(take_back(cursor).advance(params.schedule)));
   }
 
-  /// Wide mainloops need nearly every register, so the cursor waits for them in shared memory.
-  template <class Work>
-  __device__ __forceinline__ static void set_aside(Cursor& cursor, Work work) {
-    if constexpr (kTile.sums() < 32) {
-      work();
-    } else {
-      __shared__ Cursor of_warp[kConsumerWarps];
+  /// Wide mainloops and epilogues need nearly every register, so the cursor waits in shared memory.
+  static constexpr bool kSetsAside = kTile.sums() >= 32;
+
+  __device__ static Cursor& cursor_of_warp() {
+    __shared__ Cursor of_warp[kConsumerWarps];
+    return of_warp[threadIdx.x / 32];
+  }
+
+  __device__ __forceinline__ static void set_aside(const Cursor& cursor) {
+    if constexpr (kSetsAside) {
       __syncwarp();
-      if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = cursor;
-      work();
-      __syncwarp();
-      cursor = of_warp[threadIdx.x / 32];
+      if (threadIdx.x % 32 == 0) cursor_of_warp() = cursor;
     }
+  }
+
+  __device__ __forceinline__ static Cursor& take_back(Cursor& cursor) {
+    if constexpr (kSetsAside) {
+      __syncwarp();
+      cursor = cursor_of_warp();
+    }
+    return cursor;
   }
 };
 

@@ -17,7 +17,7 @@ namespace hemibit::cuda::sm90 {
 
 /// Adds the float4 `load(i)` to sums 4i .. 4i + 3, for the whole warp.
 template <int kCount, class Load>
-__device__ __forceinline__ void add_vectors(float (&sums)[kCount], Load load) {
+__device__ __forceinline__ void add_vectors(float* sums, Load load) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
     if (kCount > 96 && i == kCount / 2) __syncwarp();  // or the loads take every register
@@ -125,7 +125,7 @@ class FlagExchange {
 #pragma unroll 1
     for (int peer = first_peer; peer < end_peer; ++peer) {
       const float4* const source = slot(peer) + lane();
-      add_vectors(sums, [&](int i) { return __ldcg(source + 32 * i); });
+      add_vectors<kTile.sums()>(sums, [&](int i) { return __ldcg(source + 32 * i); });
     }
   }
 

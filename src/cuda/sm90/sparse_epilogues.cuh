@@ -23,10 +23,10 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
   __device__ __forceinline__ HiddenEpilogue(const Params& params, Place place)
       : Scales(params.scales, place), params_(params) {}
 
-  __device__ __forceinline__ void store(Place place, const float (&sums)[kTile.sums()]) const {
+  __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
     Scales::wait();
     const Matrix& y = params_.scales.y;
-    const OutputPlace<kTile> output(place);
+    const OutputPlace<kTile> output(place, part);
     float scale[2];
     float bias[2];
 #pragma unroll
@@ -40,7 +40,8 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
     }
     const auto pair_of = [&](int j, int c) {
       const auto finish = [&](int r) {
-        return squared_relu(fmaf(sums[4 * j + 2 * r + c] * Scales::token_scale(j, c), scale[r], bias[r]));
+        return squared_relu(
+            fmaf(sums[4 * j + 2 * r + c] * Scales::token_scale(part, j, c), scale[r], bias[r]));
       };
       return Scales::in_row_order(narrow_pair<BFloat16>(finish(0), finish(1)));
     };
@@ -76,7 +77,7 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
     std::uint32_t nibbles = 0;
 
 #pragma unroll
-    for (int j = 0; j < kTile.tokens / 8; ++j, target += 8 * y.stride) {
+    for (int j = 0; j < kTile.part_tokens() / 8; ++j, target += 8 * y.stride) {
       const std::uint32_t pairs[] = {pair_of(j, 0), pair_of(j, 1)};
       const std::uint32_t traded = __shfl_xor_sync(~0U, upper ? pairs[0] : pairs[1], 4);
       const HiddenGroup group(upper ? traded : pairs[0], upper ? pairs[1] : traded);
@@ -84,7 +85,7 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
       if constexpr (kCompresses) {
         if (exists) write_aligned(target, group.survivors());
         nibbles |= group.nibble << (16 * (j % 2));
-        if (j % 2 == 0 && j + 1 < kTile.tokens / 8) continue;
+        if (j % 2 == 0 && j + 1 < kTile.part_tokens() / 8) continue;
         nibbles <<= lane / 8 * 4;
         nibbles |= __shfl_xor_sync(~0U, nibbles, 8);
         nibbles |= __shfl_xor_sync(~0U, nibbles, 16);
@@ -108,7 +109,7 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
 template <class Weights, TileShape kTile>
 class SwappedEpilogue : StagedScales<Weights, kTile> {
   using Scales = StagedScales<Weights, kTile>;
-  static_assert(kTile.tokens % 16 == 0);
+  static_assert(kTile.part_tokens() % 16 == 0);
 
  public:
   struct Params {
@@ -124,16 +125,16 @@ class SwappedEpilogue : StagedScales<Weights, kTile> {
       prefetch_l1(params.bias + col);
   }
 
-  __device__ __forceinline__ void store(Place place, const float (&sums)[kTile.sums()]) const {
+  __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
     Scales::wait();
-    params_.scales.y.dtype == DType::kFloat16 ? store_as<Float16>(OutputPlace<kTile>(place), sums)
-                                              : store_as<BFloat16>(OutputPlace<kTile>(place), sums);
+    params_.scales.y.dtype == DType::kFloat16
+        ? store_as<Float16>(OutputPlace<kTile>(place, part), part, sums)
+        : store_as<BFloat16>(OutputPlace<kTile>(place, part), part, sums);
   }
 
  private:
   template <class T>
-  __device__ __forceinline__ void store_as(OutputPlace<kTile> output,
-                                           const float (&sums)[kTile.sums()]) const {
+  __device__ __forceinline__ void store_as(OutputPlace<kTile> output, int part, const float* sums) const {
     const Matrix& y = params_.scales.y;
     const int cols_left = static_cast<int>(y.rows) - output.token();
     const bool in_fours = rows_are_aligned(y.data, 2 * y.stride, 8) && y.rows % 4 == 0;
@@ -150,7 +151,7 @@ class SwappedEpilogue : StagedScales<Weights, kTile> {
     }
 
 #pragma unroll
-    for (int first = 0; first < kTile.tokens / 8; first += 2) {
+    for (int first = 0; first < kTile.part_tokens() / 8; first += 2) {
       std::uint32_t pairs[2][2];  // of row r, in the first and the second eight columns
 #pragma unroll
       for (int j = first; j < first + 2; ++j) {
@@ -162,7 +163,7 @@ class SwappedEpilogue : StagedScales<Weights, kTile> {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
           const auto finish = [&](int c) {
-            return fmaf(sums[4 * j + 2 * r + c] * scale[r], Scales::token_scale(j, c), bias[c]);
+            return fmaf(sums[4 * j + 2 * r + c] * scale[r], Scales::token_scale(part, j, c), bias[c]);
           };
           pairs[r][j - first] = narrow_pair<T>(finish(0), finish(1));
         }

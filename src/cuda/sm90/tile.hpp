@@ -25,6 +25,11 @@ struct TileShape {
   /// A consumer thread's accumulators.
   [[nodiscard]] HEMIBIT_HD constexpr int sums() const { return tokens / 2; }
 
+  /// A tile is stored in parts, which halves the epilogue's code and lets two CTAs share it.
+  [[nodiscard]] HEMIBIT_HD constexpr int parts() const { return tokens >= 32 ? 2 : 1; }
+  [[nodiscard]] HEMIBIT_HD constexpr int part_tokens() const { return tokens / parts(); }
+  [[nodiscard]] HEMIBIT_HD constexpr int part_sums() const { return sums() / parts(); }
+
   /// Narrow tiles wait for memory, so they are as accurate as can be even when they need not.
   [[nodiscard]] HEMIBIT_HD constexpr Promotion promotion(Math math) const {
     if (tokens <= 64 || math == Math::kInvariantFp8) return Promotion::kEveryStep;

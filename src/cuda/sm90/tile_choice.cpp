@@ -34,6 +34,10 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
   const auto token_tiles = ceil_div<std::int64_t>(problem.m, tile.tokens);
   const int capacity = sm_count / tile.cluster;
   if (row_tiles * token_tiles > kMaxCount || capacity == 0) return;
+  // Multicast holds the accurate loop up, and repays that only by the power that it saves in a long product.
+  if (tile.cluster > 1 && problem.math == Math::kAccurateFp8 &&
+      row_tiles * token_tiles <= std::int64_t{3} * capacity)
+    return;
 
   // A wave reads the fewest bytes if it has about as many of tokens as of weights.
   const int together = problem.math == Math::k16Bit ? 4 : 8;

@@ -22,15 +22,14 @@ constexpr Math math_of(Accumulation accumulation) {
 /// Which operand is 2:4, and so wgmma's A operand. For activations, a Problem has m and n exchanged.
 enum class Sparse : std::uint8_t { kNeither, kWeights, kActivations };
 
-/// Multicast pays where L2 is the limit: in the widest tiles that do little but multiply, and in more of
-/// those of sparse activations, whose dense operand is the weights.
+/// Multicast pays where L2 is the limit: in the widest tiles that need no decoding, and in more of those of
+/// sparse activations, whose dense operand is the weights.
 constexpr bool is_compiled(TileShape tile, Math math, int weight_bits, Sparse sparse = Sparse::kNeither) {
   if (sparse == Sparse::kActivations && tile.tokens < 32) return false;
   if (math == Math::kInvariantFp8) return tile.cluster == 1 && tile.tokens != 96 && tile.tokens != 192;
   if (tile.cluster == 1) return true;
-  if (math != Math::kFastFp8) return false;
-  return sparse == Sparse::kActivations ||
-         (tile.tokens == 256 && (sparse == Sparse::kWeights || weight_bits == 8));
+  if (tile.tokens < 256) return sparse == Sparse::kActivations && math == Math::kFastFp8;
+  return math != Math::k16Bit && (sparse != Sparse::kNeither || weight_bits == 8);
 }
 
 struct Problem {

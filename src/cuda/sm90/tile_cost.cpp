@@ -54,8 +54,8 @@ constexpr Cost kStore{0, 0.0119};
 constexpr Cost kHandOver{0.72, 0.0128};
 constexpr Cost kCollectPeer{0.11, 0.0053};
 constexpr Cost kSecondSegment{0, 0.0024};
-constexpr Cost kMerge{0.09, 0.0054};
-constexpr double kMergePerSharer = 0.27;
+constexpr Cost kMerge{0.23, 0.0054};
+constexpr double kMergePerSharer = 0.2;
 constexpr double kSeveralNarrowTiles = 0.21;
 constexpr double kNoRoomForNextKernel = 0.54;
 
