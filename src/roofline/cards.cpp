@@ -39,23 +39,23 @@ constexpr std::array<Figure, kFigureCount> kFigures{{
 
 /// From `hemibit roofline --calibrate` on an H100 SXM.
 void assume_hopper_kernels(Card& card) {
-  card.dense_launch_us = 3.146;
-  card.dense_memory_share = 0.8565;
-  card.dense_share = 0.7931;
-  card.throttle = 0.1558;
-  card.quantize_us = 1.771;
-  card.launch_us = 2.017;
-  card.memory_share = 0.9015;
-  card.weight_only_share = 0.8598;
-  card.fp8_share = 0.7321;
-  card.fast_fp8_share = 0.7608;
-  card.sparse_share = 0.6834;
-  card.decode_us = 0.2308;
-  card.widen_us = 0.08235;
-  card.metadata_us = 0.06917;
-  card.sm_read_gb_s = 331.4;
-  card.sm_write_gb_s = 31.71;
-  card.split_us = 0.04898;
+  card.dense_launch_us = 3.677;
+  card.dense_memory_share = 0.9087;
+  card.dense_share = 0.7998;
+  card.throttle = 0.1882;
+  card.quantize_us = 2.111;
+  card.launch_us = 1.949;
+  card.memory_share = 0.9342;
+  card.weight_only_share = 0.8591;
+  card.fp8_share = 0.7681;
+  card.fast_fp8_share = 0.7822;
+  card.sparse_share = 0.6512;
+  card.decode_us = 0.2103;
+  card.widen_us = 0.09069;
+  card.metadata_us = 0.04046;
+  card.sm_read_gb_s = 425.7;
+  card.sm_write_gb_s = 31.34;
+  card.split_us = 0.02501;
 }
 
 Card h100_sxm() {

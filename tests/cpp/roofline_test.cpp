@@ -44,7 +44,7 @@ TEST(Cards, AreFoundByTheNamesThatDriversReport) {
   }
 }
 
-// The built-in figures were fitted to these among others, so this guards the formulas and proves no accuracy.
+// Timings of the card that gave the built-in figures, on a layer that they were not fitted to.
 TEST(Estimate, FollowsTheTimingsOfAnH100) {
   struct Point {
     std::int64_t m;
@@ -54,8 +54,8 @@ TEST(Estimate, FollowsTheTimingsOfAnH100) {
   };
   std::vector<double> errors;
   for (const Point point :
-       {Point{1, 47.1, 2.66, 1.94}, Point{64, 48.7, 2.34, 1.72}, Point{128, 50.4, 1.84, 1.60},
-        Point{512, 89.8, 1.05, 1.47}, Point{4096, 685, 0.96, 1.55}}) {
+       {Point{1, 45.6, 2.56, 1.95}, Point{64, 47.2, 2.27, 1.80}, Point{128, 48.3, 1.71, 1.73},
+        Point{512, 93.9, 1.06, 1.61}, Point{4096, 724, 0.98, 1.64}}) {
     const Shape shape{point.m, 8192, 8192};
     errors.push_back(std::abs((microseconds(kBf16, shape) / point.bf16_us) - 1));
     errors.push_back(std::abs((microseconds(kWeightsFp6, shape) * point.fp6_speedup / point.bf16_us) - 1));
