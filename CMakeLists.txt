@@ -52,7 +52,7 @@ endif()
 
 # The tile choice is plain C++, built everywhere so that it is tested everywhere.
 file(GLOB sources CONFIGURE_DEPENDS src/api/*.cpp src/roofline/*.cpp)
-add_library(hemibit STATIC ${sources} src/cuda/sm90/tile_choice.cpp)
+add_library(hemibit STATIC ${sources} src/cuda/sm90/tile_choice.cpp src/cuda/sm90/tile_cost.cpp)
 add_library(hemibit::hemibit ALIAS hemibit)
 target_compile_features(hemibit PUBLIC cxx_std_20)
 target_include_directories(hemibit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
