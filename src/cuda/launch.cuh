@@ -8,6 +8,11 @@
 
 namespace hemibit::cuda {
 
+inline dim3 striding_grid(std::int64_t blocks) {
+  constexpr std::int64_t kMaxBlocks = 1 << 20;
+  return {static_cast<unsigned>(std::min(blocks, kMaxBlocks))};
+}
+
 template <class... Params, class... Args>
 void launch(const Context& context, void (*kernel)(Params...), dim3 blocks, int threads, Args... args) {
   current_gpu();  // names the reason on a card that is too old
@@ -18,8 +23,7 @@ void launch(const Context& context, void (*kernel)(Params...), dim3 blocks, int 
 template <class... Params, class... Args>
 void launch(const Context& context, void (*kernel)(Params...), std::int64_t blocks, int threads,
             Args... args) {
-  constexpr std::int64_t kMaxBlocks = 1 << 20;
-  launch(context, kernel, dim3(static_cast<unsigned>(std::min(blocks, kMaxBlocks))), threads, args...);
+  launch(context, kernel, striding_grid(blocks), threads, args...);
 }
 
 /// The first element of an element-wise kernel's thread, and the step to its next.

@@ -3,10 +3,10 @@
 #include <cub/block/block_reduce.cuh>
 #include <cuda/functional>
 
-#include <algorithm>
 #include <cstdint>
 
 #include "cuda/dependent_launch.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/sparse.hpp"
 #include "formats/sparse_codecs.hpp"
 
@@ -14,7 +14,6 @@ namespace hemibit::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr std::int64_t kMaxBlocks = 1 << 20;
 constexpr std::int64_t kMaxStagedBytes = 47 << 10;
 
 /// One row as a matrix of its own. Copying puts all its loads in flight at once, which the passes cannot.
@@ -84,7 +83,7 @@ void sparsify(const Context& context, ConstMatrix x, SparsifyOptions options, st
   const std::int64_t row_bytes = x.cols * size_of(x.dtype);
   const bool stages = row_bytes <= kMaxStagedBytes && row_bytes % sizeof(uint4) == 0 &&
                       rows_are_aligned(x.data, x.stride * size_of(x.dtype), sizeof(uint4));
-  const LaunchShape shape{.blocks = static_cast<unsigned>(std::min(rows, kMaxBlocks)),
+  const LaunchShape shape{.blocks = striding_grid(rows),
                           .threads = kThreads,
                           .shared_bytes = stages ? static_cast<int>(row_bytes) : 0,
                           .beside_gemm = rows <= gpu.sm_count};

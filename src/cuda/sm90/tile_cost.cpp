@@ -122,7 +122,9 @@ class Estimate {
   }
 
   [[nodiscard]] double mainloop() const {
-    const double busiest = static_cast<double>(s_.longest_run()) * step();
+    const double one_step = step();
+    const double reading = memory();
+    const double busiest = static_cast<double>(s_.longest_run()) * one_step;
     const double all_steps = static_cast<double>(s_.tiles()) * s_.steps * tile_.cluster * s_.abreast;
     const double l2 = all_steps * (weight_bytes_ + (token_bytes_ * tile_.tokens / tile_.cluster)) / kL2Rate;
     const double power = all_steps / sm_count_ * step_cost().power_per_token * tile_.tokens;
@@ -130,8 +132,8 @@ class Estimate {
     // A last wave of few SMs cannot keep memory busy.
     const int last_wave = (s_.tiles() - s_.split_tiles) % s_.workers;
     const double starved =
-        last_wave > 0 ? std::max(0.0, (s_.steps * step()) - (memory() * last_wave / s_.tiles())) : 0;
-    return overlapped({busiest, memory() + starved, l2, power}) * (1 + out_of_step_loss());
+        last_wave > 0 ? std::max(0.0, (s_.steps * one_step) - (reading * last_wave / s_.tiles())) : 0;
+    return overlapped({busiest, reading + starved, l2, power}) * (1 + out_of_step_loss());
   }
 
   [[nodiscard]] double epilogue() const {
