@@ -2,23 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <sstream>
 
+#include "backend/require.hpp"
 #include "hemibit/hemibit.hpp"
 
 namespace hemibit {
-
-template <class... Parts>
-[[noreturn]] void fail(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw Error(message.str());
-}
-
-template <class... Parts>
-void require(bool condition, const Parts&... parts) {
-  if (!condition) fail(parts...);
-}
 
 constexpr bool is_resident(Layout layout) { return layout != Layout::kBytes && layout != Layout::kRows; }
 

@@ -64,24 +64,16 @@ void quantize(const Context& context, Format format, ConstMatrix w, Layout layou
   check_codes(context, {format, layout, w.rows, w.cols, codes});
   check_pointer("scale", scale, w.rows * 4, 4);
   require(!is_sparse(format) || layout == Layout::kRows, "2:4 weights are quantized to the layout rows only");
-  if (w.rows == 0) return;
-  if (is_sparse(format)) {
-    HEMIBIT_DISPATCH(quantize_sparse, context, w, codes, scale, errors);
-  } else {
-    HEMIBIT_DISPATCH(quantize, context, format, w, layout, codes, scale, errors);
-  }
+  if (w.rows > 0) HEMIBIT_DISPATCH(quantize, context, format, w, layout, codes, scale, errors);
 }
 
 void repack(const Context& context, const Weight& from, Layout to, std::uint8_t* codes) {
   check_codes(context, from);
   check_codes(context, {from.format, to, from.n, from.k, codes});
-  if (is_sparse(from.format) && from.layout == Layout::kBytes && to == Layout::kRows) {
-    if (from.n > 0 && from.k > 0) HEMIBIT_DISPATCH(compress_weight, context, from, codes);
-    return;
-  }
-  require(
-      (from.layout == Layout::kRows && is_resident(to)) || (to == Layout::kRows && is_resident(from.layout)),
-      "repack goes between rows and a resident layout, got ", name_of(from.layout), " to ", name_of(to));
+  const bool compresses = is_sparse(from.format) && from.layout == Layout::kBytes;
+  require(to == Layout::kRows ? is_resident(from.layout) || compresses
+                              : from.layout == Layout::kRows && is_resident(to),
+          "repack goes between rows and a resident layout, got ", name_of(from.layout), " to ", name_of(to));
   if (from.n > 0 && from.k > 0) HEMIBIT_DISPATCH(repack, context, from, to, codes);
 }
 

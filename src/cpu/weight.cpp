@@ -7,6 +7,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/panels.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/sparse.hpp"
 #include "cpu/targets.hpp"
 #include "cpu/views.hpp"
 #include "formats/scaled_rows.hpp"
@@ -109,6 +110,10 @@ void decode(const Context& context, Format format, const std::uint8_t* codes, st
 
 void quantize(const Context& context, Format format, ConstMatrix w, Layout layout, std::uint8_t* codes,
               float* scale, RowError* errors) {
+  if (is_sparse(format)) {
+    quantize_sparse(context, w, codes, scale, errors);
+    return;
+  }
   const RowKernels kernels = active_target().row_kernels();
   const int width = code_width(format, layout);
   if (w.cols == 0) w.stride = 0;  // the data may be null, and must not be offset
@@ -144,6 +149,8 @@ void rows_to_panels(const Context& context, const Weight& from, std::int64_t str
 void repack(const Context& context, const Weight& from, Layout to, std::uint8_t* codes) {
   if (to == Layout::kCpuPanels) {
     rows_to_panels(context, from, row_bytes(from.format, from.k), codes);
+  } else if (from.layout == Layout::kBytes) {
+    compress_weight(context, from, codes);
   } else {
     panels_to_rows(context, from, codes);
   }

@@ -9,7 +9,7 @@
 #include <limits>
 #include <utility>
 
-#include "api/checks.hpp"
+#include "backend/require.hpp"
 
 namespace hemibit {
 namespace {

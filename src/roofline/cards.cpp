@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "api/checks.hpp"
+#include "backend/require.hpp"
 #include "hemibit/roofline.hpp"
 
 namespace hemibit::roofline {

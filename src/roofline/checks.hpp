@@ -3,8 +3,9 @@
 
 #include <cstdint>
 
-#include "api/checks.hpp"
+#include "backend/require.hpp"
 #include "hemibit/roofline.hpp"
+#include "hemibit/weight.hpp"
 
 namespace hemibit::roofline {
 

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "api/checks.hpp"
+#include "backend/require.hpp"
 #include "hemibit/roofline.hpp"
 
 namespace hemibit::roofline {
