@@ -6,7 +6,7 @@
 
 #include "api/checks.hpp"
 #include "api/dispatch.hpp"
-#include "api/table_backends.hpp"
+#include "backend/tables.hpp"
 #include "formats/hfp8.hpp"
 
 namespace hemibit {

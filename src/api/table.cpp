@@ -4,7 +4,7 @@
 
 #include "api/checks.hpp"
 #include "api/dispatch.hpp"
-#include "api/table_backends.hpp"
+#include "backend/tables.hpp"
 #include "formats/table_rows.hpp"
 
 namespace hemibit {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "api/table_backends.hpp"
+#include "backend/tables.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/targets.hpp"
 #include "formats/table_rows.hpp"

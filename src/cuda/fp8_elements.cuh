@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "cuda/runtime.hpp"
+#include "cuda/launch.cuh"
 #include "formats/dtypes.hpp"
 #include "formats/sparse.hpp"
 #include "hemibit/fp8.hpp"
@@ -38,13 +38,10 @@ __device__ __forceinline__ std::uint32_t widen_pair(Format format, std::uint32_t
 /// y[token, row] = value * scale + bias[row].
 __device__ __forceinline__ void store_output(const Matrix& y, const void* bias, std::int64_t token,
                                              std::int64_t row, float value, float scale) {
-  const auto store = [&]<class T>(T) {
+  visit_on_device(y.dtype, [&]<class T>(T) {
     const float offset = bias != nullptr ? widen(static_cast<const T*>(bias)[row]) : 0.0F;
     static_cast<T*>(y.data)[token * y.stride + row] = narrow<T>(fmaf(value, scale, offset));
-  };
-  y.dtype == DType::kFloat32   ? store(float{})
-  : y.dtype == DType::kFloat16 ? store(Float16{})
-                               : store(BFloat16{});
+  });
 }
 
 }  // namespace hemibit::cuda

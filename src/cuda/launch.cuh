@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cuda/runtime.hpp"
+#include "formats/dtypes.hpp"
 
 namespace hemibit::cuda {
 
@@ -29,5 +30,11 @@ void launch(const Context& context, void (*kernel)(Params...), std::int64_t bloc
 /// The first element of an element-wise kernel's thread, and the step to its next.
 __device__ inline std::int64_t first_element() { return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ inline std::int64_t element_step() { return std::int64_t{gridDim.x} * blockDim.x; }
+
+/// `visit` of formats/dtypes.hpp, within a kernel.
+template <class Body>
+__device__ __forceinline__ void visit_on_device(DType dtype, Body body) {
+  dtype == DType::kFloat32 ? body(float{}) : dtype == DType::kFloat16 ? body(Float16{}) : body(BFloat16{});
+}
 
 }  // namespace hemibit::cuda

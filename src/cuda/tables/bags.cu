@@ -7,7 +7,8 @@
 #include <bit>
 #include <cstdint>
 
-#include "api/table_backends.hpp"
+#include "backend/tables.hpp"
+#include "cuda/launch.cuh"
 #include "cuda/tables/row_groups.cuh"
 
 namespace hemibit::cuda {
@@ -93,13 +94,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 #pragma unroll
     for (float& sum : sums.at) sum /= static_cast<float>(taken);
   }
-  const auto store = [&]<class T>(T) {
+  visit_on_device(out.dtype, [&]<class T>(T) {
     T* row = static_cast<T*>(out.data) + bag * out.stride;
     is_bad ? P::store_nan(row, piece) : P::store(row, piece, sums);
-  };
-  out.dtype == DType::kFloat32   ? store(float{})
-  : out.dtype == DType::kFloat16 ? store(Float16{})
-                                 : store(BFloat16{});
+  });
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "api/table_backends.hpp"
+#include "backend/tables.hpp"
 #include "cuda/tables/row_groups.cuh"
 
 namespace hemibit::cuda {

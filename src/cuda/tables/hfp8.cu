@@ -1,7 +1,7 @@
 // HFP8, element by element.
 #include <cstdint>
 
-#include "api/table_backends.hpp"
+#include "backend/tables.hpp"
 #include "cuda/tables/pieces.cuh"
 
 namespace hemibit::cuda {

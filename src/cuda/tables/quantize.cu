@@ -1,7 +1,7 @@
 // Packing the rows of a table, and measuring what that lost.
 #include <cstdint>
 
-#include "api/table_backends.hpp"
+#include "backend/tables.hpp"
 #include "cuda/tables/row_groups.cuh"
 
 namespace hemibit::cuda {
