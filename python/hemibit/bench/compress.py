@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hemibit import sparse
 from hemibit.bench import floor, timer
-from hemibit.bench.fpx import Shape
+from hemibit.bench.layers import Shape
 from hemibit.bench.machine import Progress, require_memory
 
 SHAPES: Final = {"cuda": ((2048, 8192), (4096, 8192), (8192, 8192)), "cpu": ((2048, 2048),)}

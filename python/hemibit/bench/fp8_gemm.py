@@ -12,7 +12,7 @@ from hemibit import fp8
 from hemibit.bench import timer
 from hemibit.bench.accuracy import fp8_tolerance
 from hemibit.bench.fp8_operands import Check, Operand, Product, rotation_times, scaled_mm
-from hemibit.bench.fpx import Shape
+from hemibit.bench.layers import Shape
 from hemibit.bench.machine import Progress, require_memory
 from hemibit.bench.timer import Call, Timing
 

@@ -3,22 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Final, TypeAlias
+from typing import Final
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hemibit.bench import floor, timer
-from hemibit.bench.accuracy import layer_tolerance, multiplied_input, reference_linear, relative_error
-from hemibit.bench.machine import DTYPE_NAMES, Progress, require_memory
+from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer, require_room
+from hemibit.bench.machine import DTYPE_NAMES, Progress
 from hemibit.bench.timer import Call, Timing
 from hemibit.linear import Linear
 from hemibit.recipes import Recipe
-from hemibit.weight import QuantizedWeight
-
-Shape: TypeAlias = tuple[int, int]
-"""N and K: output and input features."""
 
 # The defaults, by device type.
 SHAPES: Final = {"cuda": ((8192, 8192), (10240, 8192), (57344, 8192), (8192, 28672)), "cpu": ((8192, 8192),)}
@@ -57,41 +53,6 @@ class Row:
     eager_speedup: float | None = None
 
 
-@dataclass(frozen=True)
-class _Case:
-    """A quantized layer and an input whose result has been checked."""
-
-    layer: Linear
-    x: Tensor
-    error: float
-
-    def row(self, baseline: str, theirs: Timing, ours: Timing, read_us: float) -> Row:
-        weight, m = self.layer.weight, len(self.x)
-        n, k = weight.shape
-        moved = weight.nbytes + m * (n + k) * self.x.element_size()
-        return Row(
-            recipe=weight.recipe.name,
-            dtype=DTYPE_NAMES[weight.dtype],
-            n=n,
-            k=k,
-            m=m,
-            kernel=weight.kernel_for(m),
-            correct=self.error < layer_tolerance(weight.recipe, weight.dtype),
-            error=self.error,
-            baseline=baseline,
-            baseline_us=theirs.us,
-            baseline_spread=theirs.spread,
-            hemibit_us=ours.us,
-            hemibit_spread=ours.spread,
-            speedup=theirs.us / ours.us,
-            gb_per_s=moved / ours.us / 1e3,
-            tflops=2 * m * n * k / ours.us / 1e6,
-            weight_bytes=weight.nbytes,
-            read_us=read_us,
-            share_of_read=read_us / ours.us,
-        )
-
-
 @torch.no_grad()
 def run(
     recipes: Sequence[Recipe],
@@ -105,13 +66,13 @@ def run(
 ) -> list[Row]:
     """Checks and times every combination. `eager` adds wall times to those of a GPU."""
     for shape in shapes:
-        _require_memory(shape, max(tokens), len(recipes), device)
+        require_room(shape, max(tokens), len(recipes), device)
     rows: list[Row] = []
     for n, k in shapes:
         for dtype in dtypes:
             progress(f"Timing layers of {n}x{k} in {DTYPE_NAMES[dtype]}")
-            dense = _random_layer(n, k, dtype, device)
-            cases = _checked_cases(dense, recipes, tokens)
+            dense = random_layer(n, k, dtype, device)
+            cases = checked_cases(dense, recipes, tokens)
             rows += _time_on_gpu(dense, cases, eager) if device.type == "cuda" else _time_on_cpu(dense, cases)
     return rows
 
@@ -119,61 +80,55 @@ def run(
 @torch.no_grad()
 def profile(recipe: Recipe, shape: Shape, m: int, dtype: torch.dtype, device: torch.device) -> str:
     """Launches one case for a profiler, and returns the name of its kernel."""
-    _require_memory(shape, m, 1, device)
-    layer = Linear.from_float(_random_layer(*shape, dtype, device), recipe)
+    require_room(shape, m, 1, device)
+    layer = Linear.from_float(random_layer(*shape, dtype, device), recipe)
     timer.profile_launch(partial(layer, torch.randn(m, shape[1], dtype=dtype, device=device)))
     return layer.kernel_for(m)
 
 
-def _require_memory(shape: Shape, m: int, recipes: int, device: torch.device) -> None:
-    n, k = shape
-    # The dense weight, its float32 and bfloat16 forms, and each recipe's codes and bytes to read.
-    weights = n * k * (10 + 2 * recipes)
-    activations = m * (16 * k + (16 + 4 * recipes) * n)
-    copies = timer.cold_bytes(device) * (recipes + 2)
-    require_memory(f"{n}x{k} at M = {m}", weights + activations + copies, device)
+def _row(case: Case, baseline: str, theirs: Timing, ours: Timing, read_us: float) -> Row:
+    weight, m = case.layer.weight, len(case.x)
+    n, k = weight.shape
+    moved = weight.nbytes + m * (n + k) * case.x.element_size()
+    return Row(
+        recipe=weight.recipe.name,
+        dtype=DTYPE_NAMES[weight.dtype],
+        n=n,
+        k=k,
+        m=m,
+        kernel=weight.kernel_for(m),
+        correct=case.correct,
+        error=case.error,
+        baseline=baseline,
+        baseline_us=theirs.us,
+        baseline_spread=theirs.spread,
+        hemibit_us=ours.us,
+        hemibit_spread=ours.spread,
+        speedup=theirs.us / ours.us,
+        gb_per_s=moved / ours.us / 1e3,
+        tflops=2 * m * n * k / ours.us / 1e6,
+        weight_bytes=weight.nbytes,
+        read_us=read_us,
+        share_of_read=read_us / ours.us,
+    )
 
 
-def _random_layer(n: int, k: int, dtype: torch.dtype, device: torch.device) -> nn.Linear:
-    torch.manual_seed(0)
-    layer = nn.Linear(k, n, bias=False, device="meta")
-    layer.weight = nn.Parameter(torch.empty(n, k, dtype=dtype, device=device).normal_(std=k**-0.5), False)
-    return layer
-
-
-def _checked_cases(dense: nn.Linear, recipes: Sequence[Recipe], tokens: Sequence[int]) -> list[list[_Case]]:
-    """For each number of tokens, a case for each recipe. The inputs are the first rows of the largest."""
-    x = dense.weight.new_empty(max(tokens), dense.in_features).normal_()
-    layers = [Linear.from_float(dense, recipe) for recipe in recipes]
-    references = [
-        reference_linear(multiplied_input(x, layer.recipe), layer.dequantize(torch.float32))
-        for layer in layers
-    ]
-    return [
-        [
-            _Case(layer, x[:m], relative_error(layer(x[:m]), reference[:m]))
-            for layer, reference in zip(layers, references, strict=True)
-        ]
-        for m in tokens
-    ]
-
-
-def _time_on_gpu(dense: nn.Linear, table: list[list[_Case]], eager: bool) -> Iterator[Row]:
+def _time_on_gpu(dense: nn.Linear, table: list[list[Case]], eager: bool) -> Iterator[Row]:
     device = dense.weight.device
     dense_copies = timer.cold_copies(dense.weight.detach(), dense.weight.nbytes, Tensor.clone)
     weights = [case.layer.weight for case in table[0]]
     packed_copies = [timer.cold_weights(weight) for weight in weights]
     for cases in table:
         x = cases[0].x
-        dense_calls = _linear_calls(x, dense_copies)
+        dense_calls = linear_calls(x, dense_copies)
         baseline = timer.graph_time(dense_calls)
         between = None
         if len(x) in timer.TOKENS_WITH_KERNEL_BETWEEN:
             between = timer.graph_time(dense_calls, kernel_between=True).us
         for case, copies in zip(cases, packed_copies, strict=True):
-            calls = _linear_calls(x, copies)
+            calls = linear_calls(x, copies)
             read_us = floor.gpu_read_us(copies[0].nbytes, device)
-            row = case.row("cuBLAS", baseline, timer.graph_time(calls), read_us)
+            row = _row(case, "cuBLAS", baseline, timer.graph_time(calls), read_us)
             if between is not None:
                 ours = timer.graph_time(calls, kernel_between=True).us
                 row = replace(
@@ -182,13 +137,13 @@ def _time_on_gpu(dense: nn.Linear, table: list[list[_Case]], eager: bool) -> Ite
             yield _with_wall_times(row, dense, case) if eager else row
 
 
-def _with_wall_times(row: Row, dense: nn.Linear, case: _Case) -> Row:
+def _with_wall_times(row: Row, dense: nn.Linear, case: Case) -> Row:
     times = timer.wall_times({layer: partial(layer, case.x) for layer in (dense, case.layer)}, case.x.device)
     theirs, ours = times[dense].us, times[case.layer].us
     return replace(row, eager_baseline_us=theirs, eager_hemibit_us=ours, eager_speedup=theirs / ours)
 
 
-def _time_on_cpu(dense: nn.Linear, table: list[list[_Case]]) -> Iterator[Row]:
+def _time_on_cpu(dense: nn.Linear, table: list[list[Case]]) -> Iterator[Row]:
     # Which of PyTorch's two dtypes is faster depends on the processor and on M.
     baselines = {DTYPE_NAMES[dtype]: dense.weight.to(dtype) for dtype in (torch.bfloat16, torch.float32)}
     reads = [floor.cpu_read(case.layer.weight.nbytes) for case in table[0]]
@@ -202,8 +157,4 @@ def _time_on_cpu(dense: nn.Linear, table: list[list[_Case]]) -> Iterator[Row]:
         times = timer.cpu_times(sides)
         faster = min(baselines, key=lambda name: times[name].us)
         for case, read in zip(cases, reads, strict=True):
-            yield case.row(f"PyTorch {faster}", times[faster], times[case.layer], times[read].us)
-
-
-def _linear_calls(x: Tensor, weights: Sequence[Tensor | QuantizedWeight]) -> list[Call]:
-    return [partial(F.linear, x, weight) for weight in weights]  # type: ignore[arg-type]
+            yield _row(case, f"PyTorch {faster}", times[faster], times[case.layer], times[read].us)

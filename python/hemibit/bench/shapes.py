@@ -39,11 +39,14 @@ def default_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def shape_fields(name: str) -> dict[str, Any]:
+    return dict(zip(_FIELDS, SHAPES[as_shape(name)], strict=True))
+
+
 def shape_config(name: str) -> Any:
     from transformers import AutoConfig
 
-    fields: dict[str, Any] = dict(zip(_FIELDS, SHAPES[as_shape(name)], strict=True))
-    return AutoConfig.for_model(**fields, max_position_embeddings=_CONTEXT)
+    return AutoConfig.for_model(**shape_fields(name), max_position_embeddings=_CONTEXT)
 
 
 def random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:

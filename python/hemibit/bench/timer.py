@@ -30,6 +30,7 @@ TOKENS_WITH_KERNEL_BETWEEN: Final = (1, 16)
 _GRAPH_CALLS: Final = 48
 _SLOW_GRAPH_CALLS: Final = 12
 _SLOW_CALL_US: Final = 250
+_SWEEP_COPIES: Final = 96
 _REPLAYS: Final = 7
 _PAUSE_S: Final = 0.003  # keeps the card from its power limit, where the clocks drop
 _EAGER_CALLS: Final = 200
@@ -93,18 +94,28 @@ def cold_bytes(device: torch.device) -> int:
     return COLD_BYTES if device.type == "cuda" else 0
 
 
+def sweep_copies(device: torch.device) -> int:
+    """The most copies of an operand that `sweep_times` needs."""
+    return _SWEEP_COPIES if device.type == "cuda" else 1
+
+
 def cold_copies(
-    operand: Operand, nbytes: int, clone: Callable[[Operand], Operand], total: int = COLD_BYTES
+    operand: Operand,
+    nbytes: int,
+    clone: Callable[[Operand], Operand],
+    total: int = COLD_BYTES,
+    most: int = MAX_COPIES,
 ) -> list[Operand]:
     """The operand and enough clones that, used in turn, each has left L2 before it is used again."""
-    count = min(math.ceil(total / nbytes), MAX_COPIES)
+    count = min(math.ceil(total / nbytes), most)
     return [operand, *(clone(operand) for _ in range(count - 1))]
 
 
-def cold_weights(weight: QuantizedWeight) -> list[QuantizedWeight]:
-    return cold_copies(
-        weight, weight.nbytes, lambda each: replace(each, codes=each.codes.clone(), scale=each.scale.clone())
-    )
+def cold_weights(weight: QuantizedWeight, most: int = MAX_COPIES) -> list[QuantizedWeight]:
+    def clone(each: QuantizedWeight) -> QuantizedWeight:
+        return replace(each, codes=each.codes.clone(), scale=each.scale.clone())
+
+    return cold_copies(weight, weight.nbytes, clone, most=most)
 
 
 def graph_length(copies: int, call_us: float, least_calls: int | None = None) -> int:
@@ -129,16 +140,26 @@ def graph_times(
     sides: Mapping[Key, Sequence[Call]], *, kernel_between: bool = False, least_calls: int | None = None
 ) -> dict[Key, Timing]:
     """`graph_time` of each side. They take turns, as a card's clock depends on what it has just done."""
-    counter = torch.zeros(1, device="cuda") if kernel_between else None
-    graphs = [(key, *_rotation_graph(calls, counter, least_calls)) for key, calls in sides.items()]
-    samples: dict[Key, list[float]] = {key: [] for key in sides}
-    for _ in range(_REPLAYS):
-        for key, graph, length in graphs:
-            torch.cuda.synchronize()
-            time.sleep(_PAUSE_S)
-            samples[key].append(_event_us(graph.replay) / length)
-        graphs.reverse()  # so that no side always follows the same one
-    return {key: Timing.of(times) for key, times in samples.items()}
+    return _replay_in_turn(sides, kernel_between, least_calls, lambda _: time.sleep(_PAUSE_S))
+
+
+def sweep_times(
+    sides: Mapping[Key, Sequence[Call]], device: torch.device, *, kernel_between: bool = False
+) -> dict[Key, Timing]:
+    """`graph_times` for thousands of cases, many of them small, of which it would take minutes.
+
+    L2 is emptied before each replay, so `sweep_copies` are cold however small they are. No pause is longer
+    than the replay before it. A CPU times the first call of each side.
+    """
+    if device.type != "cuda":
+        return cpu_times({key: calls[0] for key, calls in sides.items()})
+    filler = torch.ones(COLD_BYTES // 4, device="cuda")
+
+    def prepare(last_replay_us: float) -> None:
+        time.sleep(min(_PAUSE_S, last_replay_us * 1e-6))
+        filler.sum()
+
+    return _replay_in_turn(sides, kernel_between, None, prepare)
 
 
 def capture(work: Call, warm_up: Call) -> torch.cuda.CUDAGraph:
@@ -218,6 +239,26 @@ def is_accepted(baseline: Call) -> bool:
     except (RuntimeError, ValueError):
         return False
     return True
+
+
+def _replay_in_turn(
+    sides: Mapping[Key, Sequence[Call]],
+    kernel_between: bool,
+    least_calls: int | None,
+    prepare: Callable[[float], None],
+) -> dict[Key, Timing]:
+    counter = torch.zeros(1, device="cuda") if kernel_between else None
+    graphs = [(key, *_rotation_graph(calls, counter, least_calls)) for key, calls in sides.items()]
+    samples: dict[Key, list[float]] = {key: [] for key in sides}
+    replay_us = math.inf
+    for _ in range(_REPLAYS):
+        for key, graph, length in graphs:
+            torch.cuda.synchronize()
+            prepare(replay_us)
+            replay_us = _event_us(graph.replay)
+            samples[key].append(replay_us / length)
+        graphs.reverse()  # so that no side always follows the same one
+    return {key: Timing.of(times) for key, times in samples.items()}
 
 
 def _rotation_graph(

@@ -2,7 +2,15 @@
 
 import typer
 
-from hemibit.cli import bench_decode, bench_fp8, bench_fpx, bench_sparse, bench_tables
+from hemibit.cli import (
+    bench_decode,
+    bench_fp8,
+    bench_fpx,
+    bench_models,
+    bench_peers,
+    bench_sparse,
+    bench_tables,
+)
 
 app = typer.Typer(
     help="Time hemibit beside PyTorch.",
@@ -18,6 +26,8 @@ app.command("sparse", epilog="Example: hemibit bench sparse --operands weights -
     bench_sparse.sparse_command
 )
 app.command("ffn", epilog="Example: hemibit bench ffn --tokens 64,4096")(bench_sparse.ffn_command)
+app.command("models", epilog="Example: hemibit bench models --models gpt2 --ways 1,2")(bench_models.command)
+app.command("peers", epilog="Example: hemibit bench peers --peers humming --recipes fp6")(bench_peers.command)
 app.command("decode", epilog="Example: hemibit bench decode --recipes fp6,e2m1")(bench_decode.command)
 app.command("rowwise", epilog="Example: hemibit bench rowwise --codecs int8,int4 --shapes large")(
     bench_tables.rowwise_command

@@ -10,6 +10,7 @@ import typer
 
 from hemibit.bench import fp8_gemm, fp8_quantizer, fp8_summary, fpx
 from hemibit.bench.fp8_summary import Summary
+from hemibit.bench.layers import Shape
 from hemibit.cli import bench_fpx, options
 from hemibit.cli.options import as_count, as_matrix_shape, one_of, parse_list
 from hemibit.cli.output import (
@@ -109,7 +110,7 @@ def command(
     _report(suite, {part: runs[part]() for part in part_list})
 
 
-def _profile_gemm(suite: Suite, accumulation: str, shape: fpx.Shape, m: int) -> None:
+def _profile_gemm(suite: Suite, accumulation: str, shape: Shape, m: int) -> None:
     n, k = shape
     kernel = fp8_gemm.profile(accumulation, shape, m, suite.device)
     suite.report_profiled(f"{accumulation} GEMM, {n}x{k}, M = {m}, kernel {kernel}")

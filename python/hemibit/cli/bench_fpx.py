@@ -9,6 +9,7 @@ import typer
 
 from hemibit.bench import fpx
 from hemibit.bench.fpx import Row
+from hemibit.bench.layers import Shape
 from hemibit.bench.machine import DTYPE_NAMES
 from hemibit.cli import options
 from hemibit.cli.options import as_count, as_dtype, as_matrix_shape, parse_list
@@ -16,16 +17,18 @@ from hemibit.cli.output import Column, figure, print_table, print_text, progress
 from hemibit.cli.suite import Suite, fail_if_wrong
 from hemibit.recipes import Recipe, as_recipe
 
+Shapes = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NxK,NxK",
+        help="Output by input features. Default: Llama-70B's four on a GPU, 8192x8192 on a CPU.",
+    ),
+]
+
 
 def command(
     recipes: options.Recipes = "fp6",
-    shapes: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NxK,NxK",
-            help="Output by input features. Default: Llama-70B's four on a GPU, 8192x8192 on a CPU.",
-        ),
-    ] = None,
+    shapes: Shapes = None,
     tokens: Annotated[
         str | None, typer.Option(metavar="M,M", help="Default: 1,2,4 .. 512 on a GPU, 1,16,256 on a CPU.")
     ] = None,
@@ -59,7 +62,7 @@ def command(
     fail_if_wrong(rows)
 
 
-def profile_layer(suite: Suite, recipe: Recipe, shape: fpx.Shape, m: int, dtype: torch.dtype) -> None:
+def profile_layer(suite: Suite, recipe: Recipe, shape: Shape, m: int, dtype: torch.dtype) -> None:
     n, k = shape
     kernel = fpx.profile(recipe, shape, m, dtype, suite.device)
     suite.report_profiled(f"{recipe.name}, {n}x{k}, {DTYPE_NAMES[dtype]}, M = {m}, kernel {kernel}")

@@ -55,8 +55,12 @@ class Suite:
                 print_tables()
         finally:  # the file is wanted even if stdout has been closed
             if self.outfile is not None:
-                blank = {key: None for record in records for key in record}
-                write_csv(self.outfile, [blank | record | asdict(environment) for record in records])
+                _save(self.outfile, records, environment)
+
+    def save_so_far(self, rows: Sequence[Any]) -> None:
+        """Keeps a long run's rows in case it is cut short. A pipe gets them once, at the end."""
+        if self.outfile is not None and (self.outfile.is_file() or not self.outfile.exists()):
+            _save(self.outfile, [asdict(row) for row in rows], Environment.of(self.device))
 
     def report_profiled(self, case: str) -> None:
         environment = Environment.of(self.device)
@@ -65,6 +69,11 @@ class Suite:
         else:
             print_text(str(environment))
             print_text(f"Launched once for the profiler: {case}")
+
+
+def _save(path: Path, records: Sequence[dict[str, Any]], environment: Environment) -> None:
+    blank = {key: None for record in records for key in record}
+    write_csv(path, [blank | record | asdict(environment) for record in records])
 
 
 def fail_if_wrong(rows: Sequence[Any]) -> None:
