@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Final
 
+from hemibit._text import format_bytes
+
 _NO_ROOM: Final = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -48,6 +50,12 @@ def new_folder(path: Path) -> Iterator[Path]:
         yield draft
         for each in (*draft.rglob("*"), draft):
             _flush(each)
+
+
+def check_room(path: Path, draft: Path, nbytes: int) -> None:
+    """Refuses, before the work, a draft of `path` that its disk could not hold."""
+    if nbytes > (free := shutil.disk_usage(draft).free):
+        raise _cannot_write(path, f"it takes {format_bytes(nbytes)}, and {format_bytes(free)} are free")
 
 
 @contextmanager

@@ -64,23 +64,29 @@ def recipes_of(model: nn.Module) -> dict[str, AnyRecipe]:
     }
 
 
+def resolve(recipe: Choice) -> AnyRecipe | dict[str, AnyRecipe]:
+    """The one recipe, or the recipe for each layer, that a choice stands for."""
+    if isinstance(recipe, os.PathLike) or (isinstance(recipe, str) and recipe.lower().endswith(".json")):
+        recipe = Plan.load(recipe)
+    if isinstance(recipe, Mapping):
+        return {name: as_any_recipe(each) for name, each in recipe.items()}
+    return as_any_recipe(recipe)
+
+
 def choose(
     model: nn.Module, recipe: Choice, filter_fn: Filter | None = None
 ) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
     """The layers that `quantize_` would convert, with their recipes, and what it would leave alone."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}; see hb.quantize_weight")
-    if isinstance(recipe, os.PathLike) or (isinstance(recipe, str) and recipe.lower().endswith(".json")):
-        recipe = Plan.load(recipe)
-    if not isinstance(recipe, Mapping):
-        only = as_any_recipe(recipe)
-        chosen, skipped = _choose(model, lambda _: only, filter_fn)
-        if isinstance(only, SparseActivationFP8):
-            _keep_to_blocks(model, only, chosen, skipped, named=filter_fn is not None)
+    recipes = resolve(recipe)
+    if not isinstance(recipes, dict):
+        chosen, skipped = _choose(model, lambda _: recipes, filter_fn)
+        if isinstance(recipes, SparseActivationFP8):
+            _keep_to_blocks(model, recipes, chosen, skipped, named=filter_fn is not None)
         return chosen, skipped
     if filter_fn is not None:
         raise ValueError("a recipe for each layer chooses the layers already, so it takes no filter_fn")
-    recipes = {name: as_any_recipe(each) for name, each in recipe.items()}
     chosen, skipped = _choose(model, recipes.get, lambda *_: True)
     reasons = {weight.name: weight.reason for weight in skipped}
     if refused := [name for name in recipes if name not in chosen]:

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -282,6 +283,21 @@ def test_an_unsuitable_model_is_refused(refusal, folder, changes, message):
 @pytest.mark.usefixtures("hub_is_offline")
 def test_a_model_that_cannot_be_downloaded_is_an_error_without_a_fallback(refusal):
     assert "cannot be downloaded" in refusal(*COMPARE)
+
+
+@pytest.mark.usefixtures("hub_is_offline")
+def test_the_hub_is_asked_once_about_a_cached_model(run_json, monkeypatch, tmp_path, folder):
+    cached, commit = tmp_path / "cache" / "models--our--model", "0" * 40
+    shutil.copytree(folder, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    (tmp_path / "text.txt").write_text("A short text.")
+    probe = Mock(side_effect=TimeoutError)
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", probe)
+    monkeypatch.setattr("hemibit.cli.compare.DEFAULT_RECIPES", "fp6")
+    result = run_json(*COMPARE, "our/model", "--text", tmp_path / "text.txt")
+    assert [variant["recipe"] for variant in result["variants"]] == ["original", "fp6"]
+    assert probe.call_count == 1
 
 
 def test_the_demo_falls_back_when_the_hub_is_down(tmp_path):

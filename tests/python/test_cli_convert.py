@@ -58,6 +58,12 @@ def load_as_fp32(model, tmp_path):
     return load(tmp_path / "saved", dtype=torch.float32)
 
 
+def test_a_disk_without_room_is_refused_before_the_work(refusal, monkeypatch, dense, out):
+    monkeypatch.setattr("shutil.disk_usage", Mock(return_value=Mock(free=700)))
+    assert refusal("convert", dense, out).endswith("and 700 B are free")
+    assert list(out.parent.iterdir()) == [dense]
+
+
 def test_stacked_experts_are_listed_with_their_size(run, tmp_path, out):
     make("mixtral").save_pretrained(tmp_path / "dense")
     status, text, _ = run("convert", tmp_path / "dense", out)

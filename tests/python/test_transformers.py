@@ -81,6 +81,15 @@ def test_loading_straight_onto_a_gpu(dense, tmp_path, needs, recipe):
     assert torch.equal(model.generate(**options, cache_implementation="static"), tokens)  # compiles
 
 
+@pytest.mark.parametrize("spelling", [str, Path])
+def test_a_plan_is_taken_by_its_path_but_not_from_a_config_file(dense, tmp_path, spelling):
+    path = tmp_path / "plan.json"
+    hb.Plan({UP: "fp8"}).save(path)
+    assert recipes(load(dense, quantization_config=hb.HemibitConfig(spelling(path)))) == {UP: "fp8"}
+    with pytest.raises(ValueError, match="unknown recipe"):
+        hb.HemibitConfig.from_dict({"quant_method": "hemibit", "recipe": str(path)})
+
+
 def test_version_1():
     folder = Path(__file__).parent / "fixtures" / "folder_v1"
     model = load(folder)

@@ -26,6 +26,7 @@ from hemibit.compare import sources
 from hemibit.compare.comparison import Comparison, Conversion, NamedPlan, Variant, compare
 from hemibit.compare.quality import Quality
 from hemibit.compare.text import MAX_BYTES, bundled_text, read_text
+from hemibit.hf.hub import Location
 from hemibit.planning.plan import Plan
 from hemibit.table_recipes import AnyRecipe
 
@@ -93,12 +94,13 @@ def command(
         result = run(sources.from_shape(shape, precision, target))
     else:
         try:
-            if recipes is None and not converted and sources.is_quantized(sources.any_config(name)):
+            location = Location(name)
+            if recipes is None and not converted and sources.is_quantized(location.config):
                 result = compare(
-                    sources.from_checkpoint(name, precision, target), [], content, decode_mode, progress
+                    sources.from_checkpoint(location, precision, target), [], content, decode_mode, progress
                 )
             else:
-                result = run(sources.from_pretrained(name, precision, target))
+                result = run(sources.from_pretrained(location, precision, target))
         except sources.DownloadError as error:
             if fallback is None or converted:
                 raise

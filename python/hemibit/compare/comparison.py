@@ -14,9 +14,10 @@ from hemibit.bench.decoder import DecodeMode, choose_mode, prefill
 from hemibit.bench.machine import DTYPE_NAMES, Environment, Progress, synchronize
 from hemibit.bench.shapes import model_bytes
 from hemibit.checkpoint.layer import main_reason, recipe_names
-from hemibit.compare.quality import Evaluator, Quality, context_length, encode, start_tokens
+from hemibit.compare.quality import Evaluator, Quality, encode, start_tokens
 from hemibit.compare.sources import Source
 from hemibit.convert import Assignment, choose, quantize_
+from hemibit.hf.limits import context_length
 from hemibit.linear import float_weight
 from hemibit.recipes import SparseFP8
 from hemibit.table_recipes import AnyRecipe

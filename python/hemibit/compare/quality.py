@@ -1,7 +1,6 @@
 """Perplexity, and how far a converted model's predictions are from the original's."""
 
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Final, Self
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hemibit.bench.machine import Progress
+from hemibit.hf.limits import check_vocabulary, context_length
 
 WINDOW: Final = 512
 _LOGIT_ROWS: Final = 128
@@ -24,19 +24,10 @@ class Quality:
     top1_agreement: float
 
 
-def context_length(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-
-
 def start_tokens(tokenizer: Any) -> list[int]:
     """The BOS token, for a tokenizer that opens every text with one."""
     bos = tokenizer.bos_token_id
     return [bos] if tokenizer.encode("a")[:1] == [bos] else []
-
-
-def check_vocabulary(model: Any, tokens: list[int]) -> None:
-    if max(tokens) >= (vocabulary := model.get_input_embeddings().num_embeddings):
-        raise ValueError(f"the tokenizer gives token {max(tokens)}, but the model has only {vocabulary}")
 
 
 def encode(model: Any, tokenizer: Any, text: str) -> list[int]:

@@ -1,1 +1,1 @@
-"""The transformers integration. Only `hook` may be imported where transformers is missing."""
+"""The transformers integration. Only `hook`, `hub` and `limits` can be imported where it is missing."""

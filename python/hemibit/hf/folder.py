@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Final, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import transformers
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from hemibit import _atomic, _safetensors
 from hemibit._safetensors import StoredTensor
 from hemibit._state import key_of
-from hemibit._text import format_bytes
 from hemibit.checkpoint import files, foreign, layer, manifest
+from hemibit.checkpoint.files import TEMPLATES, WEIGHT_FILES
 from hemibit.checkpoint.layer import Entries, StoredLayer, weight_shape
 from hemibit.checkpoint.reader import Checkpoint, open_checkpoint
 from hemibit.convert import Assignment, prepare_
@@ -26,13 +26,6 @@ from hemibit.linear import is_conv1d
 from hemibit.recipes import FP8, FPx
 from hemibit.report import ConvertedLayer, Report, SkippedWeight
 from hemibit.table_recipes import AnyRecipe
-
-WEIGHT_FILES: Final = (
-    *("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.npz", "*.h5"),
-    *("*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.nemo"),
-)
-"""What a converted folder does not take over from its source."""
-TEMPLATES: Final = "additional_chat_templates"
 
 ProgressBar: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 """Is given the bytes to be written, and gives a function to tell of those that have been."""
@@ -86,10 +79,7 @@ def _write(conversion: "_Conversion", source: Path, out: Path, progress: Progres
         shards.setdefault(job.source, []).append(job)
     total = sum(_size(job) for jobs in shards.values() for job in jobs)
     with _atomic.new_folder(out) as draft, progress(total) as advance:
-        if total > (free := shutil.disk_usage(draft).free):
-            raise OSError(
-                f"cannot write {out}: it needs {format_bytes(total)}, and {format_bytes(free)} is free"
-            )
+        _atomic.check_room(out, draft, total)
         places: dict[str, str] = {}
         for number, jobs in enumerate(shards.values(), 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else files.WEIGHTS

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import TextStreamer
 
 from hemibit.checkpoint.layer import recipe_names
-from hemibit.compare.quality import check_vocabulary, context_length
+from hemibit.hf.limits import check_vocabulary, context_length
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,11 @@ from hemibit.checkpoint.layer import (
     weight_shape,
 )
 from hemibit.checkpoint.reader import from_header
-from hemibit.convert import Assignment, Filter, prepare_, recipes_of
+from hemibit.convert import Choice, Filter, prepare_, recipes_of, resolve
 from hemibit.hf.skeleton import Placement, Skeleton
 from hemibit.linear import is_conv1d
 from hemibit.recipes import as_recipe
-from hemibit.table_recipes import AnyRecipe, as_any_recipe
+from hemibit.table_recipes import as_any_recipe
 
 
 @register_quantization_config(manifest.METHOD)
@@ -42,13 +42,9 @@ class HemibitConfig(QuantizationConfigMixin):
     The arguments are those of `quantize_`. A loaded model's config has a recipe for each layer.
     """
 
-    def __init__(self, recipe: AnyRecipe | str | Assignment = "fp6", filter_fn: Filter | None = None) -> None:
+    def __init__(self, recipe: Choice = "fp6", filter_fn: Filter | None = None) -> None:
         self.quant_method = manifest.METHOD  # type: ignore[assignment]
-        self.recipe = (
-            {name: as_any_recipe(each) for name, each in recipe.items()}
-            if isinstance(recipe, Mapping)
-            else as_any_recipe(recipe)
-        )
+        self.recipe = resolve(recipe)
         self.filter_fn = filter_fn
 
     @classmethod
@@ -57,7 +53,9 @@ class HemibitConfig(QuantizationConfigMixin):
     ) -> Any:
         if config_dict.keys() <= {"quant_method", "recipe", "prune"} and "recipe" in config_dict:
             recipe = config_dict["recipe"]
-            config = cls(as_recipe(recipe, prune=True) if config_dict.get("prune") is True else recipe)
+            # A config.json may be a stranger's, so what it says is never taken for the path of a plan.
+            named = as_any_recipe(recipe) if isinstance(recipe, str) else recipe
+            config = cls(as_recipe(recipe, prune=True) if config_dict.get("prune") is True else named)
         else:
             config = cls(manifest.recipes_in(config_dict, "the quantization_config"))
         return (config, kwargs) if return_unused_kwargs else config

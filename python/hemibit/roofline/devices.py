@@ -15,7 +15,7 @@ import torch
 from hemibit._atomic import new_file
 from hemibit._native import ops
 from hemibit._text import printable
-from hemibit.compare.text import read_text
+from hemibit._text_file import read_text
 
 ORIGINS: Final = ("datasheet", "measured", "assumed")
 """As in hemibit::roofline::Origin."""

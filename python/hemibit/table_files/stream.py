@@ -1,7 +1,6 @@
 """Carrying out a plan, a chunk of rows at a time."""
 
 import math
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from hemibit import _atomic, _safetensors, rowwise
 from hemibit._row_error import relative_error
-from hemibit._text import format_bytes
 from hemibit.table import check_rows, check_table, format_tensor
 from hemibit.table_files import npy
 from hemibit.table_files.plan import FORMAT_SUFFIX, Plan, Table, is_npy
@@ -53,11 +51,7 @@ def run(plan: Plan, advance: Advance) -> list[Outcome]:
 @contextmanager
 def _writing(plan: Plan, draft: Path) -> Iterator[Callable[[str, Tensor], object]]:
     layout = {table.name: table.result for table in plan.tables} | {t.name: t.meta() for t in plan.copied}
-    needed, free = sum(tensor.nbytes for tensor in layout.values()), shutil.disk_usage(draft).free
-    if needed > free:
-        raise OSError(
-            f"cannot write {plan.target}: it takes {format_bytes(needed)}, and {format_bytes(free)} are free"
-        )
+    _atomic.check_room(plan.target, draft, sum(tensor.nbytes for tensor in layout.values()))
     if is_npy(plan.target):
         with npy.writing(draft, plan.tables[0].result) as append:
             yield lambda _, rows: append(rows)
