@@ -1,4 +1,4 @@
-"""The quantized embedding modules. docs/tables.md describes their entries in a state_dict."""
+"""The quantized embedding modules. docs/formats.md describes their entries in a state_dict."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Checkpoints: hemibit's own, which docs/checkpoints.md describes, and those of other tools."""
+"""Checkpoints: hemibit's own, which docs/formats.md describes, and those of other tools."""

@@ -65,7 +65,7 @@ def make_plan(
     dtype: torch.dtype | None = None,
     patterns: Sequence[str] = (),
 ) -> Plan:
-    """The arguments are the command's, as docs/tables.md describes them."""
+    """The arguments are the command's, as docs/commands.md describes them."""
     tensors, metadata = _read_header(source)
     if target.suffix.lower() not in (".npy", ".safetensors"):
         raise ValueError(f"cannot write {target}: its name must end in .npy or .safetensors")
