@@ -7,9 +7,9 @@ from typing import Final
 
 import torch
 
-import hemibit
 from hemibit.bench.machine import cpu_name, gpu_obstacle
 from hemibit.kernels import CPU_KERNELS, best_cpu_kernels, cuda_build_version, kernel_limits
+from hemibit.linear import Linear
 
 _HOPPER: Final = (9, 0)
 _SAMPLE_SIZE: Final = 4096
@@ -30,7 +30,7 @@ class DeviceInfo:
 
 def versions() -> dict[str, str | None]:
     return {
-        "hemibit": hemibit.__version__,
+        "hemibit": version("hemibit"),
         "hemibit_cuda": cuda_build_version(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -75,7 +75,7 @@ def _gpu(index: int) -> DeviceInfo:
 
 
 def _sample(device: str) -> dict[int, str]:
-    layer = hemibit.Linear(_SAMPLE_SIZE, _SAMPLE_SIZE, bias=False, device=device, dtype=torch.bfloat16)
+    layer = Linear(_SAMPLE_SIZE, _SAMPLE_SIZE, bias=False, device=device, dtype=torch.bfloat16)
     return {m: layer.kernel_for(m) for m in _SAMPLE_TOKENS}
 
 

@@ -5,12 +5,12 @@ import platform
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Final, TypeAlias
 
 import torch
 
-import hemibit
 from hemibit._text import format_bytes
 from hemibit.kernels import cuda_build_version
 
@@ -38,7 +38,7 @@ class Environment:
             device=str(device),
             device_name=torch.cuda.get_device_name(device) if on_gpu else cpu_name(),
             threads=torch.get_num_threads(),
-            hemibit_version=hemibit.__version__,
+            hemibit_version=version("hemibit"),
             torch_version=str(torch.__version__),
             cuda_version=torch.version.cuda if on_gpu else None,
         )
