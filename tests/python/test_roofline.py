@@ -114,7 +114,10 @@ def test_a_version_1_device_file(tmp_path, encoding):
 
 
 def test_a_saved_device_reads_back(tmp_path):
-    for card in (*roofline.known_devices().values(), Device('a "b" \\ é', True, find_device("h100").figures)):
+    figures = {**find_device("h100").figures, "memory_tb_s": Figure(3.3523456789, "measured")}
+    unusual = Device('a "b" \\ é\xa0\x1b[0m\x9b\u200d', True, figures)
+    assert all(line.isprintable() for line in str(unusual).split("\n"))
+    for card in (*roofline.known_devices().values(), unusual):
         card.save(tmp_path / "card.toml")
         assert Device.load(tmp_path / "card.toml") == card
 

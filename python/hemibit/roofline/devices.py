@@ -71,13 +71,14 @@ class Device:
     def __repr__(self) -> str:
         lines = [
             f"{_VERSION_KEY} = {_VERSION}",
-            f"name = {json.dumps(printable(self.name), ensure_ascii=False)}",
+            f"name = {_toml_string(self.name)}",
             f"hopper = {json.dumps(self.hopper)}",
         ]
         for origin in ORIGINS:
             if keys := [key for key, figure in self.figures.items() if figure.origin == origin]:
                 lines += ["", f"[{origin}]"]
-                lines += [f"{f'{key} = {self.figures[key].value:g}':<30} # {MEANINGS[key]}" for key in keys]
+                entries = {key: f"{key} = {self.figures[key].value:.15g}" for key in keys}
+                lines += [f"{entry:<30} # {MEANINGS[key]}" for key, entry in entries.items()]
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -110,6 +111,12 @@ class Device:
                     raise ValueError(f"it gives {key} twice")
                 given[key] = Figure(float(value), origin)
         return cls.of(name, hopper, given)
+
+
+def _toml_string(text: str) -> str:
+    """Safe to print, and read back as the same text. A file's name may hold bytes that are no characters."""
+    quoted = json.dumps(text.encode(errors="replace").decode(), ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted)
 
 
 DeviceLike: TypeAlias = Device | str | os.PathLike[str] | torch.device | None
