@@ -184,6 +184,33 @@ TEST_P(CpuTable, LookupsReadTheirRowsInOrder) {
   });
 }
 
+// Contiguous int8 rows of one tile have a kernel of their own. A gap between rows gives them the general one.
+TEST_P(CpuTable, PlainBagsHaveTheBitsOfAnyOthers) {
+  const std::vector<std::int64_t> indices{8, 0, 3, 3, 7, 1, 2, 6, 5, 4, 0, 8, 1, 7, 2, 6, 3, 5, 4, 4};
+  const std::vector<std::int32_t> narrow_indices(indices.begin(), indices.end());
+  const std::vector<std::int64_t> offsets{0, 0, 1, 19};
+  const Dense weights = Dense(DType::kFloat32, 1, std::ssize(indices)).randomize(1);
+  const Bags cases[] = {
+      {vector_of(indices), vector_of(offsets)},
+      {{narrow_indices.data(), std::ssize(indices), false}, vector_of(offsets), nullptr, true},
+      {vector_of(indices), vector_of(offsets), static_cast<const float*>(weights.in().data)},
+      {vector_of(indices), vector_of(offsets), nullptr, true, 3},
+  };
+  for (int cols = 4; cols <= 256; cols += 4) {
+    const Dense x = varied_rows(DType::kFloat32, 9, cols, 0);
+    for (const bool scale_first : {false, true}) {
+      for (const Bags& bags : cases) {
+        const auto sums = [&](std::int64_t gap) {
+          Dense y(kDTypes[cols % 5 % 3], 4, cols, 1);
+          embedding_bag({}, PackedTable({RowCodec::kInt8, scale_first}, x, gap).view(), bags, y.out());
+          return y.bytes;
+        };
+        EXPECT_EQ(sums(0), sums(1)) << "width " << cols << ", case " << &bags - cases;
+      }
+    }
+  }
+}
+
 TEST_P(CpuTable, EveryThreadChecksItsIndicesAndOffsets) {
   constexpr std::int64_t kShare = 1 << 16;
   const PackedTable table({}, varied_rows(DType::kFloat32, 2, 1, 0), 0);

@@ -56,6 +56,7 @@ HEMIBIT_HD std::int64_t add_rows(Codec codec, const ConstTable& table, const Bag
       if (!is_whole_row) prefetch<Cache::kL1>(next, layout.scales + kScaleBytes<Codec> - 1, 1);
     }
     const std::int64_t index = index_of(i);
+    if (index < 0) __builtin_unreachable();  // it was checked; so a padding index of -1 needs no test
     if (index == bags.padding_index) [[unlikely]] {
       --taken;
       continue;
@@ -118,6 +119,33 @@ template <int kVectors, class Codec>
   }
 }
 
+/// Whether these are int8 rows of `cols` elements as FBGEMM packs them, and every index counts.
+HEMIBIT_HD bool is_plain(const ConstTable& table, const Bags& bags, std::int64_t cols) {
+  return table.format.codec == RowCodec::kInt8 && !table.format.scale_first && table.cols == cols &&
+         table.stride == cols + kScaleBytes<Int8Rows> && bags.padding_index == -1;
+}
+
+/// For plain rows of one tile, whose layout becomes constants. The general walk has too few registers for it,
+/// and borrows those of the busy vector units: it is 10% to 25% slower, and 40% on bags of two rows.
+template <int kVectors>
+[[gnu::flatten, gnu::noinline]] void pool_plain_bags(ConstTable table, Bags bags, Matrix out, Range range) {
+  table.format.scale_first = false;
+  table.cols = kVectors * kLanes;
+  table.stride = table.cols + kScaleBytes<Int8Rows>;
+  bags.padding_index = -1;
+  for (std::int64_t bag = range.begin; bag < range.end; ++bag)
+    pool_tile<kVectors>(Int8Rows{}, table, bags, bag, {0, table.cols - kLanes, kLanes}, out);
+}
+
+/// Returns whether a tile has the table's width, and so whether the bags have been summed.
+template <int... kVectors>
+bool pool_if_plain(ConstTable table, const Bags& bags, Matrix out, Range range,
+                   std::integer_sequence<int, kVectors...> /*sizes*/) {
+  return ((is_plain(table, bags, kVectors * kLanes) &&
+           (pool_plain_bags<kVectors>(table, bags, out, range), true)) ||
+          ...);
+}
+
 /// A row is cut into tiles of one size, which may overlap: the size that makes the least work.
 template <class Codec, int... kVectors>
 auto pool_kernel(std::int64_t cols, std::integer_sequence<int, kVectors...> /*sizes*/) {
@@ -158,6 +186,7 @@ bool are_sorted(const Index* indices, Range part) {
 }  // namespace
 
 void pool(ConstTable table, const Bags& bags, Matrix out, Range range) {
+  if (pool_if_plain(table, bags, out, range, TileSizes{})) return;
   visit(table.format.codec, [&]<class Codec>(Codec codec) {
     pool_kernel<Codec>(table.cols, TileSizes{})(codec, table, bags, out, range);
   });
