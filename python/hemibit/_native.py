@@ -55,6 +55,15 @@ def check_device(name: str, device: torch.device) -> None:
         raise ValueError(f"{name} must be on a CPU or a CUDA device, got {device}")
 
 
+def check_devices(x: Tensor, *others: Tensor | None, name: str = "x") -> None:
+    # A meta operand brings a call to its shape function even when the others are real, giving garbage.
+    for operand in others:
+        if operand is not None and operand.device != x.device:
+            raise RuntimeError(
+                f"{name} must be on the device of the other operands, {operand.device}, got {x.device}"
+            )
+
+
 @torch.library.register_fake("hemibit::encode")
 def _encode_shape(x: Tensor, *_: int) -> Tensor:
     return x.new_empty(x.shape, dtype=torch.uint8)
@@ -80,23 +89,15 @@ def _quantize_shape(
 
 
 @torch.library.register_fake("hemibit::repack")
-def _repack_shape(*_: object) -> None:
-    return None
+def _repack_shape(codes: Tensor, *others: Any) -> None:
+    check_devices(others[-1], codes, name="out")
 
 
 @torch.library.register_fake("hemibit::dequantize")
 def _dequantize_shape(codes: Tensor, scale: Tensor, *description: Any) -> Tensor:
     k, dtype = description[-2:]
+    check_devices(scale, codes, name="scale")
     return codes.new_empty((scale.shape[0], k), dtype=dtype)
-
-
-def check_devices(x: Tensor, *others: Tensor | None) -> None:
-    # A meta operand brings a call to its shape function even when the others are real, giving garbage.
-    for operand in others:
-        if operand is not None and operand.device != x.device:
-            raise RuntimeError(
-                f"x must be on the device of the other operands, {operand.device}, got {x.device}"
-            )
 
 
 @torch.library.register_fake("hemibit::matmul")

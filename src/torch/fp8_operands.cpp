@@ -1,7 +1,5 @@
 #include "fp8_operands.hpp"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -36,8 +34,7 @@ Fp8Operand::Fp8Operand(const char* name, const Tensor& codes, const std::optiona
                 " uint8 of metadata, got " + describe(codes) + " and " + describe(*meta));
   }
   check_same_device("the metadata", *meta, name, codes);
-  meta_ = as_contiguous(*meta);
-  if (reinterpret_cast<std::uintptr_t>(meta_.const_data_ptr()) % 16 != 0) meta_ = torch::stable::clone(meta_);
+  meta_ = as_contiguous(*meta, 16);
   matrix_ =
       sparse_matrix(matrix_.format, matrix_.codes, meta_.const_data_ptr<std::uint8_t>(), rows_.rows, cols);
   matrix_.stride = rows_.stride;

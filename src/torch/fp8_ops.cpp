@@ -12,11 +12,22 @@
 namespace hemibit::binding {
 namespace {
 
+/// On a GPU, rows at multiples of 16 bytes may get another kernel than others, with other roundings. A view
+/// must give the result of its contiguous copy, so it is copied if only the copy has such rows.
+Tensor aligned_like_a_copy(const Tensor& q) {
+  constexpr int kAlignment = 16;
+  if (q.is_cpu() || q.dim() == 0 || q.size(q.dim() - 1) % kAlignment != 0) return q;
+  const bool is_aligned =
+      starts_at_multiple(q, kAlignment) && (q.dim() != 2 || q.stride(0) % kAlignment == 0);
+  return is_aligned ? q : as_contiguous(q, kAlignment);
+}
+
 /// The dense operand says how many columns a sparse one has.
 struct Operands {
   Operands(const Tensor& xq, const Tensor& wq, const std::optional<Tensor>& x_meta,
            const std::optional<Tensor>& w_meta)
-      : x("xq", xq, x_meta, columns(xq, wq, x_meta, w_meta)), w("wq", wq, w_meta, x.matrix().cols) {}
+      : x("xq", aligned_like_a_copy(xq), x_meta, columns(xq, wq, x_meta, w_meta)),
+        w("wq", aligned_like_a_copy(wq), w_meta, x.matrix().cols) {}
 
   static std::int64_t columns(const Tensor& xq, const Tensor& wq, const std::optional<Tensor>& x_meta,
                               const std::optional<Tensor>& w_meta) {

@@ -28,7 +28,8 @@ std::tuple<std::int64_t, std::int64_t> kernel_limits_op() {
 }
 
 void set_kernel_limits_op(std::int64_t cpu, std::int64_t cuda) {
-  set_kernel_limits({.cpu = static_cast<CpuKernels>(cpu), .cuda = static_cast<CudaKernels>(cuda)});
+  set_kernel_limits({.cpu = static_cast<CpuKernels>(small_integer("cpu", cpu)),
+                     .cuda = static_cast<CudaKernels>(small_integer("cuda", cuda))});
 }
 
 std::int64_t best_cpu_kernels_op() { return static_cast<std::int64_t>(best_cpu_kernels()); }

@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -14,11 +15,15 @@
 namespace hemibit::binding {
 namespace {
 
+/// cuBLAS chooses its kernel, and so the order of its sums, by strides and by alignment up to this.
+constexpr std::size_t kCublasAlignment = 256;
+
 void linear_by_panels(const Context& context, const Rows& x, const Weight& weight, std::optional<Tensor> bias,
                       const Tensor& y, std::int64_t panel_rows) {
   using torch::stable::narrow;
   const std::int64_t m = x.rows;
-  const Tensor input = torch::stable::view(x.tensor, {m, weight.k});
+  const Tensor input = torch::stable::view(as_contiguous(x.tensor, kCublasAlignment), {m, weight.k});
+  if (bias) bias = as_contiguous(*bias, kCublasAlignment);
   Tensor output = torch::stable::view(y, {m, weight.n});
   Tensor panel = allocate(y, {std::min(panel_rows, weight.n), weight.k}, y.scalar_type());
   for (std::int64_t first = 0; first < weight.n; first += panel_rows) {

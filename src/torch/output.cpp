@@ -12,18 +12,8 @@
 namespace hemibit::binding {
 namespace {
 
-/// The addresses of a tensor's first byte and of the one after its last.
-std::pair<std::uintptr_t, std::uintptr_t> extent_of(const Tensor& tensor) {
-  std::int64_t last = 0;
-  for (std::int64_t i = 0; i < tensor.dim(); ++i) last += (tensor.size(i) - 1) * tensor.stride(i);
-  const auto first = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
-  return {first, first + ((last + 1) * tensor.element_size())};
-}
-
 bool is_writable(const Tensor& out, const Tensor& input, bool allow_row_stride) {
-  const auto [first, end] = extent_of(out);
-  const auto [input_first, input_end] = extent_of(input);
-  if ((first < input_end && input_first < end) || first % out.element_size() != 0) return false;
+  if (overlap(out, input) || !starts_at_multiple(out, out.element_size())) return false;
   return out.is_contiguous() ||
          (allow_row_stride && out.dim() == 2 && out.stride(1) == 1 && out.stride(0) >= out.size(1));
 }

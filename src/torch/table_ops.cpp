@@ -116,7 +116,10 @@ Tensor dequantize_mixed_op(const MaybeTensor& out, const Tensor& q, const Tensor
   const Rows rows(q);
   const bool from_host = offsets.is_cpu() && !q.is_cpu();
   if (from_host) check_mixed_offsets(IndexVector("offsets", offsets, offsets).indices, rows.cols);
-  const IndexVector starts("offsets", from_host ? torch::stable::to(offsets, q.device()) : offsets, q);
+  Tensor kept = from_host ? torch::stable::to(offsets, q.device()) : offsets;
+  // The kernel trusts the offsets once they are checked, so it must not write over them.
+  if (out && overlap(*out, kept)) kept = torch::stable::clone(kept);
+  const IndexVector starts("offsets", kept, q);
   const MixedTable table{bytes_of(rows.tensor), rows.rows, rows.cols, rows.stride, starts.indices};
   const std::int64_t cols = mixed_cols(table);
   Output y(out, rows.tensor, with_cols("q", q, cols), type_of(dtype));

@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <numeric>
@@ -22,18 +23,16 @@ void run_on_torch_threads(std::int64_t count, const std::function<void(std::int6
   torch::stable::parallel_for(0, count, 1, body);
 }
 
-/// Narrows an operator's integer argument; the core then checks what it means.
-std::uint8_t small_integer(const char* name, std::int64_t value) {
-  if (!std::in_range<std::uint8_t>(value)) {
-    throw Error(std::string(name) + " must be a small non-negative integer, got " + std::to_string(value));
-  }
-  return static_cast<std::uint8_t>(value);
+/// The addresses of a tensor's first byte and of the one after its last.
+std::pair<std::uintptr_t, std::uintptr_t> extent_of(const Tensor& tensor) {
+  std::int64_t last = 0;
+  for (std::int64_t i = 0; i < tensor.dim(); ++i) last += (tensor.size(i) - 1) * tensor.stride(i);
+  const auto first = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
+  return {first, first + ((last + 1) * tensor.element_size())};
 }
 
 /// A tensor mapped from a file can start at any byte.
-bool is_aligned(const Tensor& tensor) {
-  return reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % tensor.element_size() == 0;
-}
+bool is_aligned(const Tensor& tensor) { return starts_at_multiple(tensor, tensor.element_size()); }
 
 bool is_matrix(const Tensor& tensor) {
   return tensor.dim() == 2 && tensor.stride(1) == 1 && tensor.stride(0) >= tensor.size(1) &&
@@ -78,6 +77,13 @@ ConstMatrix Rows::matrix(const char* name) const {
           .rows = rows,
           .cols = cols,
           .stride = stride};
+}
+
+std::uint8_t small_integer(const char* name, std::int64_t value) {
+  if (!std::in_range<std::uint8_t>(value)) {
+    throw Error(std::string(name) + " must be a small non-negative integer, got " + std::to_string(value));
+  }
+  return static_cast<std::uint8_t>(value);
 }
 
 Format format_of(std::int64_t ebits, std::int64_t mbits, std::int64_t family) {
@@ -182,9 +188,22 @@ Sizes with_cols(const char* name, const Tensor& tensor, std::int64_t cols) {
   return sizes;
 }
 
-Tensor as_contiguous(const Tensor& tensor) {
+bool starts_at_multiple(const Tensor& tensor, std::size_t bytes) {
+  return reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % bytes == 0;
+}
+
+bool overlap(const Tensor& a, const Tensor& b) {
+  if (a.numel() == 0 || b.numel() == 0) return false;
+  const auto [a_first, a_end] = extent_of(a);
+  const auto [b_first, b_end] = extent_of(b);
+  return a_first < b_end && b_first < a_end;
+}
+
+Tensor as_contiguous(const Tensor& tensor) { return as_contiguous(tensor, tensor.element_size()); }
+
+Tensor as_contiguous(const Tensor& tensor, std::size_t alignment) {
   if (!tensor.is_contiguous()) return torch::stable::contiguous(tensor);
-  return is_aligned(tensor) ? tensor : torch::stable::clone(tensor);
+  return starts_at_multiple(tensor, alignment) ? tensor : torch::stable::clone(tensor);
 }
 
 std::string describe(ScalarType type, const Sizes& sizes) {

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -52,6 +53,9 @@ struct Rows {
   std::int64_t stride = 1;
 };
 
+/// Narrows an operator's integer argument; the core then checks what it means.
+std::uint8_t small_integer(const char* name, std::int64_t value);
+
 /// How the operators spell a Format: three integers, which cost less to pass than a list.
 Format format_of(std::int64_t ebits, std::int64_t mbits, std::int64_t family);
 Layout layout_of(std::int64_t layout);
@@ -86,8 +90,14 @@ void check_has_rows(const char* name, const Tensor& tensor);
 /// The sizes of a tensor of rows, with another length of row.
 Sizes with_cols(const char* name, const Tensor& tensor, std::int64_t cols);
 
-/// The tensor, or a copy of it, with contiguous elements at their natural alignment.
+bool starts_at_multiple(const Tensor& tensor, std::size_t bytes);
+
+/// Whether the spans of memory from each one's first element to its last have a byte in common.
+bool overlap(const Tensor& a, const Tensor& b);
+
+/// The tensor, or a copy of it, with contiguous elements at their natural alignment or at a greater one.
 Tensor as_contiguous(const Tensor& tensor);
+Tensor as_contiguous(const Tensor& tensor, std::size_t alignment);
 
 /// For messages: "BFloat16 [4, 256]".
 std::string describe(ScalarType type, const Sizes& sizes);

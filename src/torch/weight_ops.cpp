@@ -50,6 +50,7 @@ void repack_op(const Tensor& codes, std::int64_t ebits, std::int64_t mbits, std:
                std::int64_t layout, std::int64_t n, std::int64_t k, std::int64_t out_layout,
                const Tensor& out) {
   check_same_device("out", out, "the codes", codes);
+  if (overlap(out, codes)) throw Error("out must not overlap the codes");
   const DeviceScope scope(codes);
   Weight from{.format = format_of(ebits, mbits, family), .layout = layout_of(layout), .n = n, .k = k};
   Weight to = from;
