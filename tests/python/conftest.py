@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,23 @@ def pytest_runtest_setup(item):
             report("no CUDA device")
         if kernels.cuda_build_version() is None:
             report("hemibit was built without CUDA")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Counts the cases of test_properties.py, which run many to a test."""
+    counts, names = Counter(), defaultdict(set)
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.getreports(outcome):
+            if record := dict(getattr(report, "user_properties", ())).get("seeded cases"):
+                family, passed, used = record
+                counts[family] += passed
+                names[family].update(used)
+    for family, count in sorted(counts.items()):
+        terminalreporter.line(
+            f"{count} seeded cases passed on {family}, in {len(names[family])} kinds of product"
+        )
+        if terminalreporter.verbosity > 0:
+            terminalreporter.line("  " + " ".join(sorted(names[family])))
 
 
 @pytest.fixture(autouse=True)
