@@ -226,14 +226,6 @@ class TestMatmul:
         assert torch.equal(~y.isfinite() if code == 0x7C else y.isnan(), spoiled)
         assert same_bits(y[~spoiled], clean[~spoiled])
 
-    def test_registration(self, device):
-        x, w = operand(2, 3, 40, device=device), operand(24, 40, device=device, dtype=E5M2)
-        arguments = (*x, *w, torch.randn(24, device=device), torch.float32, 0)
-        # The schema check is left out: it calls allclose on the arguments, which does not take FP8.
-        checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
-        results = torch.library.opcheck(torch.ops.hemibit.matmul.default, arguments, test_utils=checks)
-        assert results == dict.fromkeys(checks, "SUCCESS")
-
     def test_torch_compile(self, device):
         w = operand(48, 100, device=device)
 

@@ -1,27 +1,44 @@
-"""The raw operators: their registrations, and that they refuse tensors that do not fit together."""
+"""The raw operators: their registrations, and the words with which they refuse."""
+
+from unittest import mock
 
 import pytest
 import torch
-from reference import random_layer
+from raw_calls import ops, tensor_calls, tensorless_calls
+from reference import random_layer, same_bits
 
-ops = torch.ops.hemibit
+CHECKS = ("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
 
 
-def test_registrations(device):
-    layer = random_layer(24, 40, device=device)
-    w = layer.weight
-    x = torch.randn(3, 40, device=device, dtype=torch.bfloat16)
-    linear_arguments = (w.codes, w.scale, layer.bias, *w.description)
-    for op, arguments in [
-        (ops.encode, (x, 3, 2, 0)),
-        (ops.decode, (w.rows(), 3, 2, 0)),
-        (ops.quantize, (x, 3, 2, 0, 1, True)),
-        (ops.repack, (w.rows(), 3, 2, 0, 1, 24, 40, w.layout, torch.empty_like(w.codes))),
-        (ops.dequantize, (w.codes, w.scale, *w.description[:5], torch.float16)),
-        (ops.linear, (x.clone().requires_grad_(), *linear_arguments)),
-        (ops.linear_no_grad, (x, *linear_arguments)),
-    ]:
-        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+def test_every_operator_has_a_call():
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("hemibit::")}
+    assert registered == {f"hemibit::{call.name}" for call in tensor_calls("cpu") + tensorless_calls()}
+
+
+def opcheck(call):
+    arguments = list(call.arguments)
+    if call.name == "linear":
+        arguments[0], arguments[3] = (arguments[i].clone().requires_grad_() for i in (0, 3))
+    # A traced graph can hold only tensors, so the operators that give names and numbers are never in one.
+    returned = [str(result.type) for result in call.operator._schema.returns]
+    is_traceable = set(returned) <= {"Tensor"} and any(isinstance(a, torch.Tensor) for a in arguments)
+    checks = CHECKS if is_traceable else CHECKS[:2]
+    # The check of the schema looks for changed arguments with allclose, which does not take FP8.
+    with mock.patch("torch.allclose", lambda a, b, **_: same_bits(a, b)):
+        results = torch.library.opcheck(call.operator, tuple(arguments), test_utils=checks)
+    assert results == dict.fromkeys(checks, "SUCCESS")
+
+
+@pytest.mark.parametrize("name", sorted({call.name for call in tensor_calls("cpu")}))
+def test_opcheck(device, name):
+    for call in tensor_calls(device):
+        if call.name == name:
+            opcheck(call)
+
+
+@pytest.mark.parametrize("call", tensorless_calls(), ids=lambda call: call.name)
+def test_opcheck_without_tensors(call):
+    opcheck(call)
 
 
 @pytest.mark.parametrize(
@@ -52,29 +69,3 @@ def test_inconsistent_arguments(device, position, spoil, words):
     arguments[position] = spoil(arguments[position])
     with pytest.raises(RuntimeError, match=words):
         ops.linear_no_grad(*arguments)
-
-
-def test_sparse_registrations(device):
-    x = torch.randn(3, 40, device=device, dtype=torch.bfloat16)
-    values, meta, scale = ops.sparsify(x, None, torch.float8_e4m3fn, True, False)
-    q = ops.decompress(values, meta, 40)
-    up, down = random_layer(24, 40, "fp8", device), random_layer(8, 24, "fp8-sparse-act", device)
-    layers = [
-        part
-        for layer in (up, down)
-        for part in (layer.weight_codes, layer.weight_scale, layer.bias, layer.weight.description)
-    ]
-    # The check of the schema compares tensors in a way that FP8 does not support.
-    checks = ("test_autograd_registration", "test_faketensor")
-    for op, arguments in [
-        (ops.prune, (x,)),
-        (ops.survey, (x, True)),
-        (ops.compress, (q,)),
-        (ops.decompress, (values, meta, 40)),
-        (ops.sparsify, (x, scale, torch.float8_e5m2, False, True)),
-        (ops.quantize, (x[:, :37], 4, 3, 2, 1, True)),
-        (ops.matmul, (q, scale, values, scale, None, torch.float16, 1, None, meta)),
-        (ops.matmul, (values, scale, q, scale, None, torch.float16, 1, meta, None)),
-        (ops.mlp, (x, *layers)),
-    ]:
-        assert set(torch.library.opcheck(op.default, arguments, test_utils=checks).values()) == {"SUCCESS"}

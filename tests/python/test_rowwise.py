@@ -233,25 +233,6 @@ def test_compiled(quantize, dequantize, device):
         assert all(map(same_bits, compiled(x), round_trip(x)))
 
 
-def test_registrations(device):
-    ops, x = torch.ops.hemibit, torch.randn(3, 16, device=device)
-    q, indices = rowwise.quantize(x, 8), torch.tensor([0, 2, 1], device=device)
-    for name, arguments in {
-        "quantize_table": (x, 4),
-        "dequantize_table": (q, 0, 1),
-        "dequantize_mixed": (q, torch.tensor([0, 24], device=device), 0),
-        "encode_hfp8": (x, 4, 7, 448.0),
-        "decode_hfp8": (q, 4, 7, 0),
-        "table_errors": (x, q, 0),
-        "embedding": (q, 0, indices, 2),
-        "embedding_bag": (q, 0, indices, indices[:2], 0, None, True, True, -1),
-    }.items():
-        operator = getattr(ops, name).default
-        torch.library.opcheck(operator, arguments)
-        if hasattr(ops, f"{name}_out"):
-            torch.library.opcheck(getattr(ops, f"{name}_out").default, (*arguments, operator(*arguments)))
-
-
 @pytest.mark.parametrize(
     ("call", "words"),
     [
