@@ -107,6 +107,10 @@ def tensor_calls(device):
     return codecs + [call for r in recipes for call in weight_calls(x, r)] + fp8_calls(x) + table_calls(x)
 
 
+def calls_of(name, device):
+    return [call for call in tensor_calls(device) if call.name == name]
+
+
 def tensorless_calls():
     figures = ops.roofline_find("h100-sxm")[2]
     case = [16, 256, 256, 3, 2, 0, 0, 0]
@@ -128,3 +132,6 @@ def tensorless_calls():
         Call("roofline_fit", (True, figures, case, [1e-5])),
         Call("assign", ([2.0, 0, 4, 1, 1, 2], 2, 1.0, 4.0)),
     ]
+
+
+TENSOR_OPERATORS = sorted({call.name for call in tensor_calls("cpu")})

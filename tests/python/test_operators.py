@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from raw_calls import ops, tensor_calls, tensorless_calls
+from raw_calls import TENSOR_OPERATORS, calls_of, ops, tensor_calls, tensorless_calls
 from reference import random_layer, same_bits
 
 CHECKS = ("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
@@ -29,11 +29,10 @@ def opcheck(call):
     assert results == dict.fromkeys(checks, "SUCCESS")
 
 
-@pytest.mark.parametrize("name", sorted({call.name for call in tensor_calls("cpu")}))
+@pytest.mark.parametrize("name", TENSOR_OPERATORS)
 def test_opcheck(device, name):
-    for call in tensor_calls(device):
-        if call.name == name:
-            opcheck(call)
+    for call in calls_of(name, device):
+        opcheck(call)
 
 
 @pytest.mark.parametrize("call", tensorless_calls(), ids=lambda call: call.name)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from catalogue.inputs import laid_out
 from guarded import Guarded
-from raw_calls import ops, tensor_calls, tensorless_calls
+from raw_calls import TENSOR_OPERATORS, calls_of, ops, tensorless_calls
 from reference import same_bits
 
 import hemibit as hb
@@ -13,7 +13,6 @@ from hemibit import rowwise
 pytestmark = pytest.mark.timeout(120, method="thread")
 
 NEVER_VALID = [-2, -(2**63), 2**31, 2**63 - 1]
-TENSOR_OPERATORS = sorted({call.name for call in tensor_calls("cpu")})
 
 
 def tensor_changes(name, tensor, call):
@@ -102,9 +101,8 @@ def check_changes(call):
 
 @pytest.mark.parametrize("name", TENSOR_OPERATORS)
 def test_operators_on_tensors(backend, name):
-    for call in tensor_calls(backend):
-        if call.name == name:
-            check_changes(call)
+    for call in calls_of(name, backend):
+        check_changes(call)
 
 
 @pytest.mark.parametrize("call", tensorless_calls(), ids=lambda call: call.name)
