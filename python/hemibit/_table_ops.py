@@ -79,7 +79,7 @@ def _embedding_bag_shape(
 
 _SHAPES: Final[dict[str, Callable[..., Tensor]]] = {
     "quantize_table": lambda x, form: _with_cols(x, row_bytes(x.shape[-1], form), torch.uint8),
-    "dequantize_table": lambda q, form, dtype: _with_cols(
+    "dequantize_table": lambda q, form=INT8, dtype=0: _with_cols(
         q, width_of(q.shape[-1], form), FLOAT_DTYPES[dtype]
     ),
     "dequantize_mixed": lambda q, offsets, dtype: _with_cols(

@@ -66,13 +66,14 @@ def dequantize(
     out: Tensor | None = None,
 ) -> Tensor:
     """code * scale + bias for each packed row, in `dtype`: by default that of `out`, or else float32."""
-    if out is None:
-        return _dequantize[is_dynamo_compiling()](
-            q, _format(bits, half_scales, scale_first), dtype_code(dtype)
-        )
-    return write(
-        ops.dequantize_table_out, out, q, _format(bits, half_scales, scale_first), dtype_code(dtype, out)
-    )
+    row_format = _format(bits, half_scales, scale_first)
+    if out is not None:
+        return write(ops.dequantize_table_out, out, q, row_format, dtype_code(dtype, out))
+    operator = _dequantize[is_dynamo_compiling()]
+    if dtype is not None and dtype is not torch.float32:
+        return operator(q, row_format, dtype_code(dtype))
+    # Each argument left at its default saves a small table a tenth of its time.
+    return operator(q) if row_format == INT8 else operator(q, row_format)
 
 
 def dequantize_mixed(

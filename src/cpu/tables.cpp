@@ -20,6 +20,19 @@ constexpr std::int64_t kQuantizeCost = 2;
 
 TableKernels kernels() { return active_target().table_kernels(); }
 
+/// Decoding waits for its stores, so wide vectors gain it little, and the processors that have AVX-512
+/// without bfloat16 (Skylake to Ice Lake) take microseconds to wake them. A limit of kAvx512 insists on them.
+TableKernels decoding_kernels([[maybe_unused]] std::int64_t elements) {
+#ifdef HEMIBIT_CPU_X86
+  constexpr std::int64_t kMostShortElements = std::int64_t{1} << 18;
+  if (elements <= kMostShortElements && best_cpu_kernels() == CpuKernels::kAvx512 &&
+      kernel_limits().cpu > CpuKernels::kAvx512) {
+    return avx2::table_kernels();
+  }
+#endif
+  return kernels();
+}
+
 /// Runs `kernel(arguments..., range)` over `count` items that each cost as much as decoding `elements`.
 template <class Kernel, class... Arguments>
 void share(const Context& context, std::int64_t count, std::int64_t elements, Kernel kernel,
@@ -40,7 +53,8 @@ void quantize_table(const Context& context, ConstMatrix x, Table table) {
 }
 
 void dequantize_table(const Context& context, ConstTable table, Indices indices, Matrix out) {
-  share(context, out.rows, out.cols + kRowCost, kernels().dequantize, table, indices, out);
+  share(context, out.rows, out.cols + kRowCost, decoding_kernels(out.rows * out.cols).dequantize, table,
+        indices, out);
 }
 
 void table_errors(const Context& context, ConstMatrix x, ConstTable table, RowError* errors) {
@@ -81,7 +95,7 @@ void encode_hfp8(const Context& context, Hfp8Codec codec, const void* x, DType d
 
 void decode_hfp8(const Context& context, Hfp8Codec codec, const std::uint8_t* codes, std::int64_t count,
                  void* out, DType dtype) {
-  share(context, count, 1, kernels().decode_hfp8, codec, codes, out, dtype);
+  share(context, count, 1, decoding_kernels(count).decode_hfp8, codec, codes, out, dtype);
 }
 
 }  // namespace hemibit::cpu

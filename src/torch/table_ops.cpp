@@ -217,7 +217,9 @@ void register_kernels(Library& library) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(hemibit, library) {
   define_variants(library, "quantize_table", "Tensor x, int format");
-  define_variants(library, "dequantize_table", "Tensor q, int format, int dtype");
+  // Passing an integer costs a tenth of a small call, and a default costs nothing.
+  library.def("dequantize_table(Tensor q, int format=0, int dtype=0) -> Tensor");
+  library.def("dequantize_table_out(Tensor q, int format, int dtype, Tensor(a!) out) -> ()");
   define_variants(library, "dequantize_mixed", "Tensor q, Tensor offsets, int dtype");
   define_variants(library, "encode_hfp8", "Tensor x, int ebits, int bias, float max_pos");
   define_variants(library, "decode_hfp8", "Tensor q, int ebits, int bias, int dtype");

@@ -1,4 +1,4 @@
-"""The `hemibit` command. It parses and prints; the work is in `hemibit.bench` and `hemibit.compare`."""
+"""The `hemibit` command. It parses and prints; the work is in the rest of the package."""
 
 import os
 import re

@@ -141,7 +141,7 @@ template <class Codec, class T>
       const auto row = row_at(i);
       prefetch<Cache::kL1>(target(i), kStreamAheadBytes, 1);
       store_floats(target(i), kLanes, row.at(0, kLanes));
-      store_floats(target(i) + last, kLanes, row.at(last, kLanes));
+      if (last > 0) store_floats(target(i) + last, kLanes, row.at(last, kLanes));
     }
     return;
   }
