@@ -16,7 +16,7 @@
 #include <string>
 #include <vector>
 
-#include "api/checks.hpp"
+#include "backend/require.hpp"
 #include "cuda/sm90/dispatch.hpp"
 #include "formats/dtypes.hpp"
 #include "hemibit/hemibit.hpp"
@@ -30,7 +30,11 @@ Recipes: fp6, fp8, fp8-fast, fp6-a8, fp8-sparse, fp8-sparse-accurate, fp8-sparse
 )";
 
 constexpr std::int64_t kColdBytes = 256 << 20;  // several times L2
-constexpr double kMostEstimateOverBest = 1.6;
+constexpr int kMostCalls = 128;
+constexpr double kReplayMicroseconds = 500;
+constexpr double kMostEstimateOverBest = 1.5;
+constexpr std::size_t kMostCandidates = 28;
+constexpr std::size_t kComparedValues = 1 << 16;
 constexpr double kTolerance = 1e-2;  // of fast accumulation, which depends on the split
 
 struct Recipe {
@@ -93,7 +97,7 @@ struct ColdWeights {
     const Layout layout =
         resident_layout(format, Device::kCuda, DType::kBFloat16, recipe.options.fp8_activations);
     const std::int64_t bytes = packed_bytes(format, layout, n, k);
-    for (std::int64_t i = 0; i < std::min<std::int64_t>(ceil_div(kColdBytes, bytes), 256); ++i) {
+    for (std::int64_t i = 0; i < std::min<std::int64_t>(ceil_div(kColdBytes, bytes), kMostCalls); ++i) {
       codes.push_back(allocate<std::uint8_t>(bytes));
       repack(context, {format, Layout::kRows, n, k, rows.get(), scale.get()}, layout, codes.back().get());
       copies.push_back({format, layout, n, k, codes.back().get(), scale.get()});
@@ -118,7 +122,8 @@ double microseconds_of(cudaStream_t stream, int calls, Call call) {
 
   std::array<cudaEvent_t, 2> events{};
   for (cudaEvent_t& event : events) check(cudaEventCreate(&event), "making an event");
-  std::array<float, 5> milliseconds{};
+  check(cudaGraphLaunch(runnable, stream), "warming up");
+  std::array<float, 3> milliseconds{};
   for (float& sample : milliseconds) {
     check(cudaEventRecord(events[0], stream), "timing");
     check(cudaGraphLaunch(runnable, stream), "replaying");
@@ -131,6 +136,21 @@ double microseconds_of(cudaStream_t stream, int calls, Call call) {
   cudaGraphDestroy(graph);
   std::ranges::sort(milliseconds);
   return 1e3 * milliseconds[milliseconds.size() / 2] / calls;
+}
+
+/// Values at an odd distance, back from the last one.
+std::vector<BFloat16> sample_of(const Matrix& y) {
+  const auto count = static_cast<std::size_t>(y.rows * y.cols);
+  const std::size_t distance = (count / kComparedValues) | 1;
+  std::vector<BFloat16> sample(ceil_div(count, distance));
+  const auto* const first = static_cast<const BFloat16*>(y.data) + ((count - 1) % distance);
+  const auto packed = allocate<BFloat16>(std::ssize(sample));
+  check(cudaMemcpy2D(packed.get(), sizeof(BFloat16), first, distance * sizeof(BFloat16), sizeof(BFloat16),
+                     sample.size(), cudaMemcpyDeviceToDevice),
+        "sampling y");
+  check(cudaMemcpy(sample.data(), packed.get(), sample.size() * sizeof(BFloat16), cudaMemcpyDeviceToHost),
+        "copying");
+  return sample;
 }
 
 double relative_distance(const std::vector<BFloat16>& y, const std::vector<BFloat16>& reference) {
@@ -162,6 +182,7 @@ bool sweep(const Context& context, const std::string& name, const ColdWeights& w
   plan_linear(context, x, first, options);
   require(!all.empty(), "the Hopper kernels do not run on this GPU");
   std::ranges::sort(all, {}, &Candidate::microseconds);
+  all.resize(std::min(all.size(), kMostCandidates));
 
   bool agree = true;
   std::vector<BFloat16> reference;
@@ -170,15 +191,15 @@ bool sweep(const Context& context, const std::string& name, const ColdWeights& w
     current = &candidate;
     const std::int64_t bytes = plan_linear(context, x, first, options).workspace_bytes;
     const auto workspace = allocate<std::byte>(bytes);
-    std::vector<BFloat16> result(m * first.n);
-    check(cudaMemset(y.data, 0xFF, result.size() * sizeof(BFloat16)), "poisoning y");
-    const int calls = static_cast<int>(weights.copies.size()) * (candidate.microseconds < 100 ? 6 : 2);
+    check(cudaMemset(y.data, 0xFF, m * first.n * sizeof(BFloat16)), "poisoning y");
+    const int copies = static_cast<int>(weights.copies.size());
+    const int wanted = static_cast<int>(kReplayMicroseconds / all.front().microseconds) + 1;
+    const int calls = round_up(std::min(wanted, kMostCalls), copies);
     const double time = microseconds_of(stream_of(context), calls, [&](int i) {
       linear(context, x, weights.copies[i % weights.copies.size()], nullptr, y, {workspace.get(), bytes},
              options);
     });
-    check(cudaMemcpy(result.data(), y.data, result.size() * sizeof(BFloat16), cudaMemcpyDeviceToHost),
-          "copying");
+    const std::vector<BFloat16> result = sample_of(y);
     if (reference.empty()) reference = result;
     const double distance = relative_distance(result, reference);
     agree = agree && distance < kTolerance;
@@ -186,7 +207,8 @@ bool sweep(const Context& context, const std::string& name, const ColdWeights& w
     const Schedule& schedule = candidate.choice.schedule;
     std::cout << name << ',' << first.n << ',' << first.k << ',' << m << ',' << name_of(candidate.choice)
               << ',' << schedule.workers << ',' << schedule.split_tiles << ',' << schedule.sharers << ','
-              << schedule.abreast << ',' << candidate.microseconds << ',' << time << ',' << distance << '\n'
+              << schedule.abreast << ',' << schedule.helped_steps << ',' << candidate.microseconds << ','
+              << time << ',' << distance << '\n'
               << std::flush;
   }
   return agree;
@@ -210,7 +232,8 @@ bool sweep_all(const std::string& recipes, const std::string& shapes, const std:
   cudaStream_t stream = nullptr;
   check(cudaStreamCreate(&stream), "making a stream");
   const Context context{.device = Device::kCuda, .stream = stream};
-  std::cout << "recipe,n,k,m,tile,workers,split_tiles,sharers,abreast,estimated_gemm_us,layer_us,distance\n";
+  std::cout << "recipe,n,k,m,tile,workers,split_tiles,sharers,abreast,helped_steps,"
+               "estimated_gemm_us,layer_us,distance\n";
   bool agree = true;
   for (const std::string& name : split(recipes, ',')) {
     for (const std::string& shape : split(shapes, ',')) {

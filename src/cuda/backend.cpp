@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "api/checks.hpp"
+#include "backend/require.hpp"
 #include "cuda/fp8_backend.hpp"
 #include "cuda/portable.hpp"
 #include "cuda/runtime.hpp"
@@ -50,7 +50,8 @@ void dequantize(const Context& context, const Weight& weight, Matrix out, std::i
     dequantize_sparse(context, weight, out, first_row);
     return;
   }
-  const bool tiled = is_resident(weight.layout) && weight.layout != Layout::kCudaRows;
+  const Layout layout = weight.layout;
+  const bool tiled = layout != Layout::kBytes && layout != Layout::kRows && layout != Layout::kCudaRows;
   (tiled ? dequantize_tiles : dequantize_rows)(context, weight, out, first_row);
 }
 

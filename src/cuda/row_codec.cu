@@ -120,11 +120,6 @@ void quantize(const Context& context, Format format, ConstMatrix w, Layout layou
   });
 }
 
-void quantize_sparse(const Context& context, ConstMatrix w, std::uint8_t* codes, float* scale,
-                     RowError* errors) {
-  cuda::quantize(context, kSparseFp8, w, Layout::kRows, codes, scale, errors);
-}
-
 void dequantize_rows(const Context& context, const Weight& weight, Matrix out, std::int64_t first_row) {
   visit(out.dtype, [&]<class T>(T) {
     launch(context, dequantize_rows_kernel<T>, blocks_for(out.rows * out.cols), kThreads, weight, out,

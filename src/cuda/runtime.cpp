@@ -1,12 +1,32 @@
 #include "cuda/runtime.hpp"
 
+#include <algorithm>
 #include <array>
+#include <charconv>
+#include <cstdlib>
 #include <mutex>
 #include <string>
+#include <string_view>
 
+#include "backend/require.hpp"
 #include "hemibit/kernels.hpp"
 
 namespace hemibit::cuda {
+namespace {
+
+/// HEMIBIT_CUDA_SMS makes the kernels plan for a smaller card, on which small inputs reach every schedule.
+int usable_sms(int present) {
+  const char* const setting = std::getenv("HEMIBIT_CUDA_SMS");
+  if (setting == nullptr || *setting == '\0') return present;
+  const std::string_view text(setting);
+  int most = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), most);
+  require(error == std::errc() && end == text.end() && most > 0,
+          "HEMIBIT_CUDA_SMS must be a positive integer");
+  return std::min(present, most);
+}
+
+}  // namespace
 
 void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
@@ -28,7 +48,7 @@ Gpu current_gpu() {
     gpus[index] = {.index = index,
                    .capability = (10 * query(cudaDevAttrComputeCapabilityMajor)) +
                                  query(cudaDevAttrComputeCapabilityMinor),
-                   .sm_count = query(cudaDevAttrMultiProcessorCount)};
+                   .sm_count = usable_sms(query(cudaDevAttrMultiProcessorCount))};
   });
   const Gpu gpu = gpus[index];
   if (gpu.capability < 80) {

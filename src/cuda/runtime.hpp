@@ -30,6 +30,9 @@ bool runs_hopper_kernels(const Gpu& gpu);
 /// The parts of a workspace start at multiples of this.
 inline constexpr std::int64_t kWorkspaceAlignment = 256;
 
+/// The dynamic shared memory that a block can have without asking: 48 KiB, less room for its static part.
+inline constexpr int kMaxPlainSharedBytes = 47 << 10;
+
 /// Whether every row starts at a multiple of `alignment` bytes, a power of two.
 HEMIBIT_HD bool rows_are_aligned(const void* data, std::int64_t pitch, std::uintptr_t alignment) {
   return (reinterpret_cast<std::uintptr_t>(data) | static_cast<std::uintptr_t>(pitch)) % alignment == 0;

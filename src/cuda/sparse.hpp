@@ -20,9 +20,6 @@ void decompress(const Context& context, const Fp8Matrix& sparse, std::uint8_t* c
 void sparsify(const Context& context, ConstMatrix x, SparsifyOptions options, std::uint8_t* values,
               std::uint8_t* meta, float* scale);
 
-void quantize_sparse(const Context& context, ConstMatrix w, std::uint8_t* codes, float* scale,
-                     RowError* errors);
-void compress_weight(const Context& context, const Weight& dense, std::uint8_t* codes);
 void repack_sparse(const Context& context, const Weight& from, Layout to, std::uint8_t* codes);
 void dequantize_sparse(const Context& context, const Weight& weight, Matrix out, std::int64_t first_row);
 

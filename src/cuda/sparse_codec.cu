@@ -91,10 +91,6 @@ void decompress(const Context& context, const Fp8Matrix& sparse, std::uint8_t* c
   for_each_piece(context, sparse.rows, sparse.cols, kGroupCols, DecompressGroup{sparse, codes});
 }
 
-void compress_weight(const Context& context, const Weight& dense, std::uint8_t* codes) {
-  repack_sparse(context, dense, Layout::kRows, codes);
-}
-
 void repack_sparse(const Context& context, const Weight& from, Layout to, std::uint8_t* codes) {
   const SparseGrid grid{from.n, from.k};
   if (to == Layout::kRows) {

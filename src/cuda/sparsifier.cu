@@ -14,7 +14,6 @@ namespace hemibit::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr std::int64_t kMaxStagedBytes = 47 << 10;
 
 /// One row as a matrix of its own. Copying puts all its loads in flight at once, which the passes cannot.
 template <class T>
@@ -81,7 +80,7 @@ void sparsify(const Context& context, ConstMatrix x, SparsifyOptions options, st
   const std::int64_t rows = meta != nullptr ? SparseGrid{x.rows, x.cols}.padded_rows() : x.rows;
   const Gpu gpu = current_gpu();
   const std::int64_t row_bytes = x.cols * size_of(x.dtype);
-  const bool stages = row_bytes <= kMaxStagedBytes && row_bytes % sizeof(uint4) == 0 &&
+  const bool stages = row_bytes <= kMaxPlainSharedBytes && row_bytes % sizeof(uint4) == 0 &&
                       rows_are_aligned(x.data, x.stride * size_of(x.dtype), sizeof(uint4));
   const LaunchShape shape{.blocks = striding_grid(rows),
                           .threads = kThreads,

@@ -1,6 +1,7 @@
 // The Hopper kernel's tile choice and work split, on the host.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <random>
@@ -40,6 +41,7 @@ void expect_sound_tile(const std::vector<Share>& shares, int steps) {
   int worker = shares.front().worker;
   for (const Share& share : shares) {
     const bool last = &share == &shares.back();
+    EXPECT_EQ(share.segment.slot, worker);
     EXPECT_EQ(share.worker, worker++);
     EXPECT_EQ(share.segment.begin, covered);
     EXPECT_GT(share.segment.end, covered);
@@ -52,7 +54,28 @@ void expect_sound_tile(const std::vector<Share>& shares, int steps) {
   EXPECT_EQ(shares.back().segment.first_peer, shares.front().worker);
 }
 
+/// A tile's helper has a slot of its own, and the owner, which starts after it, collects just that.
+void expect_sound_helped_tile(std::vector<Share> shares, const Schedule& schedule, std::set<int>& slots) {
+  std::ranges::sort(shares, {}, [](const Share& share) { return share.segment.slot; });
+  const Share& owner = shares.back();
+  int covered = 0;
+  int slot = owner.segment.first_peer;
+  for (const Share& share : shares) {
+    EXPECT_EQ(share.segment.slot, slot++);
+    EXPECT_EQ(share.segment.begin, covered);
+    EXPECT_GT(share.segment.end, covered);
+    covered = share.segment.end;
+    if (&share == &owner) break;
+    EXPECT_FALSE(share.segment.finishes());
+    EXPECT_LT(share.worker, owner.worker);
+    EXPECT_LT(share.segment.slot, schedule.slots());
+    EXPECT_TRUE(slots.insert(share.segment.slot).second);
+  }
+  EXPECT_EQ(covered, schedule.steps);
+}
+
 void expect_sound(const Schedule& schedule) {
+  std::set<int> slots;
   const auto shares = shares_of(schedule);
   ASSERT_EQ(shares.size(), schedule.tiles() * schedule.abreast);
   for (const auto& [tile, tile_shares] : shares) {
@@ -63,7 +86,11 @@ void expect_sound(const Schedule& schedule) {
       EXPECT_EQ(tile_shares.front().worker % schedule.sharers, 0) << "a tile's CTAs are one cluster";
       EXPECT_TRUE(tile_shares.back().is_first_of_worker) << "the sums land in a ring that must be idle";
     }
-    expect_sound_tile(tile_shares, schedule.steps);
+    if (schedule.has_helpers()) {
+      expect_sound_helped_tile(tile_shares, schedule, slots);
+    } else {
+      expect_sound_tile(tile_shares, schedule.steps);
+    }
   }
 }
 
@@ -81,6 +108,19 @@ TEST(HopperSchedule, EverySplitCoversEachStepOnce) {
                         .together = 1 + (split_tiles % 4)});
         }
       }
+    }
+  }
+}
+
+TEST(HopperSchedule, HelpersAndOwnersCoverEachStepOnce) {
+  for (int tiles = 1; tiles <= 7; ++tiles) {
+    for (int helpers = 1; helpers <= tiles; ++helpers) {
+      expect_sound({.row_tiles = tiles,
+                    .token_tiles = 1,
+                    .steps = 7,
+                    .workers = tiles + helpers,
+                    .split_tiles = tiles,
+                    .helped_steps = 2});
     }
   }
 }

@@ -1,8 +1,6 @@
 // The weight-only mainloop: packed weights are decoded in registers and meet 16-bit activations in wgmma.
 #pragma once
 
-#include <cuda.h>
-
 #include <cstdint>
 
 #include "cuda/fragments.cuh"
@@ -18,6 +16,7 @@ struct DecodeMainloop {
   using T = typename Decoder::Target;
   static constexpr TileShape kTile = kShape;
   static constexpr bool kLeavesRoom = false;
+  static constexpr bool kDefersWrites = false;
   using Weights = TiledWeights<Decoder::kBits>;
 
   /// A step is two weight tiles along K. Large stages would leave the ring too few, so they hold one.
@@ -32,24 +31,25 @@ struct DecodeMainloop {
   using Stages = Ring<Stage, ceil_div<int>(kWeightBytesInFlight, sizeof(Stage::weights)), kTile.cluster>;
 
   struct Params {
-    CUtensorMap tokens;
+    Tokens<kTile> tokens;
     Weights weights;
   };
 
-  __device__ __forceinline__ static void load(const Params& params, Place place, int index,
-                                              typename Stages::Vacancy vacancy) {
+  __device__ __forceinline__ static int load(const Params& params, Place place, int index, Stage& stage,
+                                             std::uint64_t* barrier) {
     const int first_tile = index * kStageTiles;
+    int bytes = 0;
 #pragma unroll
-    for (int tile = 0; tile < kStageTiles; ++tile) {
-      load_tokens<kTile>(params.tokens, place, (first_tile + tile) * kTileCols,
-                         vacancy.stage.activations[tile], vacancy.barrier);
-    }
-    params.weights.load(place, first_tile, vacancy.stage.weights, vacancy.barrier);
+    for (int tile = 0; tile < kStageTiles; ++tile)
+      bytes += params.tokens.load(place, (first_tile + tile) * kTileCols, stage.activations[tile], barrier);
+    return bytes + params.weights.load(place, first_tile, stage.weights, barrier);
   }
 
   /// One weight tile is decoded while the wgmmas of the one before it run, so two sets of A registers take
   /// turns. A stage is released once its last wgmma has retired, which is known one tile into the next stage.
-  __device__ __forceinline__ static void multiply(Stages& ring, int steps, float (&sums)[kTile.sums()]) {
+  template <class Idle>
+  __device__ __forceinline__ static void multiply(Stages& ring, int steps, float (&sums)[kTile.sums()],
+                                                  Idle) {
     const int band = threadIdx.x / kTileThreads;
     std::uint32_t fragments[kBandTileMultiple][kThreadPairs];
     pin(sums);
@@ -87,8 +87,7 @@ struct DecodeMainloop {
     pin(fragments);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      wgmma<RegisterMma<T, T, kTile.tokens>>(sums, fragments + 4 * i, descriptor + 2 * i);
+    for (int i = 0; i < 4; ++i) wgmma<Mma<T, T, kTile.tokens>>(sums, fragments + 4 * i, descriptor + 2 * i);
     cute::warpgroup_commit_batch();
   }
 };

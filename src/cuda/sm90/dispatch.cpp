@@ -6,6 +6,8 @@
 #include <random>
 #include <utility>
 
+#include "backend/require.hpp"
+
 namespace hemibit::cuda::sm90 {
 namespace {
 
@@ -20,7 +22,12 @@ ChoiceOverride::~ChoiceOverride() { overriding = outer_; }
 
 // Choosing costs about as much as a launch, and a model asks about the same few problems again and again.
 Choice choose(const Gpu& gpu, const Problem& problem) {
-  if (overriding != nullptr) return (*overriding)(problem, gpu.sm_count);
+  if (overriding != nullptr) {
+    const Choice choice = (*overriding)(problem, gpu.sm_count);
+    require(is_compiled(choice.shape(), problem.math, problem.bits, problem.sparse),
+            "no kernel has the tile ", name_of(choice));
+    return choice;
+  }
 
   struct Entry {
     Problem problem{};
@@ -51,7 +58,7 @@ std::string name_of(const Choice& choice) {
   const TileShape tile = choice.shape();
   return std::to_string(kCtaRows) + "x" + std::to_string(tile.tokens) +
          (tile.cluster > 1 ? "_multicast" : "") + (choice.schedule.split_tiles > 0 ? "_splitk" : "") +
-         (choice.schedule.sharers > 1 ? "_cluster" : "");
+         (choice.schedule.sharers > 1 ? "_cluster" : "") + (choice.schedule.has_helpers() ? "_helped" : "");
 }
 
 }  // namespace hemibit::cuda::sm90

@@ -2,8 +2,6 @@
 // sparse_rows.cuh.
 #pragma once
 
-#include <cuda.h>
-
 #include <cstdint>
 
 #include "cuda/sm90/epilogues.cuh"
@@ -19,10 +17,11 @@ template <class Weights, class TokenCode, TileShape kShape, Promotion kPromotion
 struct Fp8Mainloop {
   static constexpr TileShape kTile = kShape;
   static constexpr int kStagesPerStep = 1;
-  static constexpr bool kLeavesRoom = kTile.tokens <= (Weights::kDecodes ? 32 : 128);
+  static constexpr bool kLeavesRoom = kTile.tokens <= Weights::kMostTokensWithRoom;
+  static constexpr bool kDefersWrites = Weights::kInPlace && !kLeavesRoom;
 
   struct Stage {
-    std::uint8_t tokens[kTile.tokens][128];  // swizzled, so stages are multiples of 1024 bytes
+    std::uint8_t tokens[kTile.tokens][kStepCols];  // swizzled, so stages are multiples of 1024 bytes
     typename Weights::Part weights;
   };
   static_assert(sizeof(Stage) % 1024 == 0);
@@ -32,19 +31,21 @@ struct Fp8Mainloop {
       Ring<Stage, ceil_div<int>(kWeightBytesInFlight, sizeof(Stage::weights)), kTile.cluster, kScaleBytes>;
 
   struct Params {
-    CUtensorMap tokens;
+    Tokens<kTile> tokens;
     Weights weights;
   };
 
-  __device__ __forceinline__ static void load(const Params& params, Place place, int step,
-                                              typename Stages::Vacancy vacancy) {
-    load_tokens<kTile>(params.tokens, place, step * 128, vacancy.stage.tokens, vacancy.barrier);
-    params.weights.load(place, step, vacancy.stage.weights, vacancy.barrier);
+  __device__ __forceinline__ static int load(const Params& params, Place place, int step, Stage& stage,
+                                             std::uint64_t* barrier) {
+    const int bytes = params.tokens.load(place, step * kStepCols, stage.tokens, barrier);
+    return bytes + params.weights.load(place, step, stage.weights, barrier);
   }
 
-  __device__ __forceinline__ static void multiply(Stages& ring, int steps, float (&sums)[kTile.sums()]) {
+  template <class Idle>
+  __device__ __forceinline__ static void multiply(Stages& ring, int steps, float (&sums)[kTile.sums()],
+                                                  Idle idle) {
     if constexpr (kPromotion == Promotion::kNever) {
-      sum_in_tensor_cores<Weights, TokenCode, kTile.tokens>(ring, steps, sums);
+      sum_in_tensor_cores<Weights, TokenCode, kTile.tokens>(ring, steps, sums, idle);
     } else if constexpr (kPromotion == Promotion::kEveryStep) {
       promote_every_step<Weights, TokenCode, kTile.tokens>(ring, steps, sums);
     } else {

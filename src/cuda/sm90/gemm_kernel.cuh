@@ -4,19 +4,22 @@
 // store. What is loaded and how it is multiplied is a Mainloop; what becomes of the sums is an Epilogue.
 //
 //   Mainloop: kTile, Stages (a Ring), kStagesPerStep
-//             kLeavesRoom                            in the registers, for a quantizer on the same SM
-//             Params                                 with the map `tokens`, and weights.prefetch(place, step)
-//             load(params, place, stage index, vacancy)
-//             multiply(ring, steps, sums)            takes and releases the stages of `steps` steps
+//             kLeavesRoom                                 in the registers, for a quantizer on the same SM
+//             kDefersWrites                               see tile_writer.cuh
+//             Params                                      with `tokens`, and weights.prefetch(place, step)
+//             load(params, place, index, stage, barrier)  returns the bytes that will arrive
+//             multiply(ring, steps, sums, idle)           takes and releases the stages of `steps` steps
 //   Epilogue: Params
-//             Epilogue(params, place)                runs before the mainloop, to hide its own loads
-//             store(place, part, sums)               of one part of the tile
+//             Epilogue(params, place)                     runs before the mainloop, to hide its own loads
+//             round(place, part, sums, rounded)           from the sums of one part of the tile to 16 bits
+//             write<tokens>(params, place, rounded)
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <mutex>
+#include <type_traits>
 
 #include "cuda/dependent_launch.cuh"
 #include "cuda/sm90/cluster_sums.cuh"
@@ -25,20 +28,16 @@
 #include "cuda/sm90/ring.cuh"
 #include "cuda/sm90/schedule.hpp"
 #include "cuda/sm90/tile.hpp"
+#include "cuda/sm90/tile_writer.cuh"
 
 namespace hemibit::cuda::sm90 {
-
-/// Where a CTA's tile begins.
-struct Place {
-  int band;
-  int token;
-  int rank;  ///< in its cluster
-};
 
 template <class Mainloop, class Epilogue>
 struct Gemm {
   static constexpr TileShape kTile = Mainloop::kTile;
   using Stages = typename Mainloop::Stages;
+  using Writer = std::conditional_t<Mainloop::kDefersWrites, DeferringWriter<Epilogue, kTile>,
+                                    PromptWriter<Epilogue, kTile>>;
 
   /// Wide tiles need more than an even share of the registers, which only a whole warpgroup can give up.
   static constexpr bool kMovesRegisters = kTile.sums() > 32;
@@ -76,7 +75,7 @@ struct Gemm {
 
     // The kernel before this one may still be writing anything, the weights included, but a prefetch into L2
     // cannot go stale. It keeps memory busy while that kernel finishes.
-    cute::prefetch_tma_descriptor(&params.mainloop.tokens);
+    params.mainloop.tokens.prefetch_map(place_of(segment));
 #pragma unroll 1
     for (int step = segment.begin; step < min(segment.end, segment.begin + params.schedule.prefetch_steps);
          ++step) {
@@ -89,7 +88,9 @@ struct Gemm {
 #pragma unroll 1
       for (int i = segment.begin * Mainloop::kStagesPerStep; i < segment.end * Mainloop::kStagesPerStep;
            ++i) {
-        Mainloop::load(params.mainloop, place, i, ring.acquire());
+        ring.fill([&](auto& stage, std::uint64_t* barrier) {
+          return Mainloop::load(params.mainloop, place, i, stage, barrier);
+        });
       }
     } while (cursor.advance(params.schedule));
     // Not sooner: what the next kernel prefetches would be evicted before its turn.
@@ -100,6 +101,7 @@ struct Gemm {
   __device__ __forceinline__ static void consume(const Params& params, Stages ring, std::byte* shared) {
     Cursor cursor(params.schedule, cluster());
     const Segment& segment = cursor.segment();
+    Writer writer(params.epilogue);
     wait_for_predecessor();
     do {
       const Epilogue epilogue(params.epilogue, place_of(segment));
@@ -107,7 +109,8 @@ struct Gemm {
       const int steps = uniform(segment.end - segment.begin);
       ring.make_uniform();
       set_aside(cursor);
-      Mainloop::multiply(ring, steps, sums);
+      Mainloop::multiply(ring, steps, sums, [&] { writer.write_some(); });
+      writer.write_all();
       take_back(cursor);
       int part = 0;
       int end_part = kTile.parts();
@@ -117,17 +120,14 @@ struct Gemm {
         if (part < 0) return;
         end_part = part + 1;
       } else if (uniform(segment.finishes())) {
-        partial_sums(params, cursor).collect(segment.first_peer, cursor.worker(), sums);
+        partial_sums(params, cursor).collect(segment.first_peer, segment.slot, sums);
       } else {
-        partial_sums(params, cursor).hand_over(cursor.worker(), sums);
+        partial_sums(params, cursor).hand_over(segment.slot, sums);
         continue;
       }
-#pragma unroll 1
-      for (; part < end_part; ++part) {
-        epilogue.store(place_of(segment), part, sums);
-        next_part<kTile>(sums);
-      }
+      writer.take(epilogue, place_of(segment), part, end_part, sums);
     } while (uniform(take_back(cursor).advance(params.schedule)));
+    writer.write_all();
   }
 
   /// Wide mainloops and epilogues need nearly every register, so the cursor waits in shared memory.
@@ -194,7 +194,7 @@ void launch_gemm(const Gpu& gpu, cudaStream_t stream, const typename G::Params& 
   });
 
   launch_dependent(gpu, stream,
-                   {.blocks = params.schedule.workers * params.schedule.abreast * G::kTile.cluster,
+                   {.blocks = static_cast<unsigned>(params.schedule.ctas(G::kTile.cluster)),
                     .threads = G::kThreads,
                     .shared_bytes = kSharedBytes,
                     .cluster = G::kTile.cluster * params.schedule.sharers},

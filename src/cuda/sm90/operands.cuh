@@ -7,6 +7,8 @@
 
 #include "cuda/sm90/gemm_kernel.cuh"
 #include "cuda/sm90/ptx.cuh"
+#include "cuda/sm90/tensor_map.hpp"
+#include "formats/sparse.hpp"
 #include "formats/tiles.hpp"
 
 namespace hemibit::cuda::sm90 {
@@ -19,21 +21,78 @@ inline CacheHint weight_hint(const Schedule& schedule) {
   return schedule.token_tiles * schedule.abreast == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 }
 
-/// Loads 128 bytes of each of the tile's tokens, from column `col`. In a cluster each CTA fetches its share
-/// of the tokens, which is the map's box, for all of them.
+/// The box of a row-major operand that begins at `first_row`, or the last one if none does.
+template <int kShare>
+struct Box {
+  __device__ __forceinline__ Box(const BoxMaps& maps, int first_row)
+      : map(first_row < maps.last_row ? &maps.whole : &maps.last),
+        row(min(first_row, maps.last_row)),
+        share(first_row < maps.last_row ? kShare : maps.last_share) {}
+
+  const CUtensorMap* map;
+  int row;
+  int share;
+};
+
+/// The tokens, 128 bytes of each at a time. In a cluster each CTA fetches its share of them for all.
 template <TileShape kTile>
-__device__ __forceinline__ void load_tokens(const CUtensorMap& map, Place place, int col, void* target,
-                                            std::uint64_t* barrier) {
-  constexpr auto kHint = static_cast<std::uint64_t>(CacheHint::EVICT_NORMAL);
-  if constexpr (kTile.cluster > 1) {
-    const int share = place.rank * (kTile.tokens / kTile.cluster);
-    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, (1 << kTile.cluster) - 1, kHint,
-                                           static_cast<std::byte*>(target) + share * 128, col,
-                                           place.token + share);
-  } else {
-    cute::SM90_TMA_LOAD_2D::copy(&map, barrier, kHint, target, col, place.token);
+struct Tokens {
+  static constexpr BoxShape kBox{.rows = kTile.tokens, .shares = kTile.cluster};
+
+  BoxMaps maps;
+
+  /// Here and in the weights, `load` returns the bytes that will arrive.
+  __device__ __forceinline__ int load(Place place, int col, void* target, std::uint64_t* barrier) const {
+    constexpr auto kHint = static_cast<std::uint64_t>(CacheHint::EVICT_NORMAL);
+    const auto box = box_at(place);
+    if constexpr (kTile.cluster > 1) {
+      const int offset = place.rank * box.share;
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(box.map, barrier, (1 << kTile.cluster) - 1, kHint,
+                                             static_cast<std::byte*>(target) + offset * kBox.bytes, col,
+                                             box.row + offset);
+    } else {
+      cute::SM90_TMA_LOAD_2D::copy(box.map, barrier, kHint, target, col, box.row);
+    }
+    return box.share * kTile.cluster * kBox.bytes;
   }
-}
+
+  __device__ __forceinline__ void prefetch_map(Place place) const {
+    cute::prefetch_tma_descriptor(box_at(place).map);
+  }
+
+ private:
+  __device__ __forceinline__ Box<kTile.tokens / kTile.cluster> box_at(Place place) const {
+    return {maps, place.token};
+  }
+};
+
+/// Row-major weights, kBytes of each row a step.
+template <int kBytes>
+struct RowMajorWeights {
+  /// HiddenEpilogue compares the rows of a group, so a group is whole.
+  static constexpr BoxShape kBox{.rows = kCtaRows, .bytes = kBytes, .row_multiple = kGroupCols};
+  using Codes = std::uint8_t[kCtaRows][kBytes];  // swizzled
+
+  BoxMaps maps;
+  CacheHint hint;
+
+  __device__ __forceinline__ int load(Place place, int step, Codes& target, std::uint64_t* barrier) const {
+    const Box<kCtaRows> box(maps, place.band * kTileRows);
+    cute::SM90_TMA_LOAD_2D::copy(box.map, barrier, static_cast<std::uint64_t>(hint), target, step * kBytes,
+                                 box.row);
+    return box.share * kBytes;
+  }
+
+  __device__ __forceinline__ void prefetch(Place place, int step) const {
+    const Box<kCtaRows> box(maps, place.band * kTileRows);
+    cp_async_bulk_prefetch_tensor_l2(box.map, step * kBytes, box.row, hint);
+  }
+
+  /// What takes the descriptor of a stage's codes to this consumer's band.
+  __device__ __forceinline__ static int band_offset() {
+    return uniform(threadIdx.x / kTileThreads) * (kTileRows * kBytes / 16);
+  }
+};
 
 /// Weights in tiles (formats/tiles.hpp), which are contiguous and need no tensor map.
 template <int kBits>
@@ -45,13 +104,14 @@ struct TiledWeights {
   CacheHint hint;
 
   template <int kTiles>
-  __device__ __forceinline__ void load(Place place, int tile,
-                                       std::uint32_t (&target)[kConsumers][kTiles][kTileWords],
-                                       std::uint64_t* barrier) const {
+  __device__ __forceinline__ int load(Place place, int tile,
+                                      std::uint32_t (&target)[kConsumers][kTiles][kTileWords],
+                                      std::uint64_t* barrier) const {
 #pragma unroll
     for (int band = 0; band < kConsumers; ++band) {
       cp_async_bulk(target[band], at(place.band + band, tile), sizeof(target[0]), barrier, hint);
     }
+    return sizeof(target);
   }
 
   __device__ __forceinline__ void prefetch(Place place, int step) const {

@@ -1,5 +1,5 @@
 // Deterministic split-K: partial sums pass through the caller's scratch memory, from warp to like warp, and
-// are added in the order of their workers.
+// are added in the order of their slots.
 //
 // The scratch starts out with unknown contents, and clearing it would cost a launch. So sums are announced by
 // writing a random 64-bit ticket, new for each launch. The reader erases it, which lets a graph replay the
@@ -27,7 +27,7 @@ __device__ __forceinline__ void add_vectors(float* sums, Load load) {
 }
 
 /// The scratch memory as a consumer thread sees it: 16-byte entries, a row of 32 for each of a warp's
-/// accesses. `cta` is the slot of the like CTA of worker 0.
+/// accesses. `cta` is where this CTA's part of slot 0 lies.
 template <TileShape kTile, class Entry>
 class Slots {
  public:
@@ -36,9 +36,9 @@ class Slots {
                                         (cta * kConsumerWarps + threadIdx.x / 32) * kTile.slot_bytes()) +
                position) {}
 
-  __device__ Entry* of(int worker) const { return first_ + std::ptrdiff_t{worker} * kWorkerStride; }
+  __device__ Entry* of(int slot) const { return first_ + std::ptrdiff_t{slot} * kSlotStride; }
 
-  static constexpr int kWorkerStride = kTile.cluster * kConsumerWarps * kTile.slot_bytes() / sizeof(Entry);
+  static constexpr int kSlotStride = kTile.cluster * kConsumerWarps * kTile.slot_bytes() / sizeof(Entry);
 
  private:
   Entry* first_;
@@ -58,18 +58,18 @@ class PacketExchange {
         ticket_(scratch.ticket),
         active_(threadIdx.x % 4 * 2 < tokens) {}
 
-  __device__ __forceinline__ void hand_over(int worker, const float (&sums)[kTile.sums()]) const {
+  __device__ __forceinline__ void hand_over(int slot, const float (&sums)[kTile.sums()]) const {
     if (!active_) return;
 #pragma unroll
     for (int i = 0; i < kPackets; ++i)
-      st_relaxed(slots_.of(worker) + 32 * i, {sums[2 * i], sums[2 * i + 1], ticket_});
+      st_relaxed(slots_.of(slot) + 32 * i, {sums[2 * i], sums[2 * i + 1], ticket_});
   }
 
   __device__ __forceinline__ void collect(int first_peer, int end_peer, float (&sums)[kTile.sums()]) const {
 #pragma unroll 1
     for (int first = first_peer; active_ && first < end_peer; first += kPeersAtOnce) {
       Packet* const source = slots_.of(first);
-      const auto at = [&](int i) { return source + i / kPackets * slots_.kWorkerStride + i % kPackets * 32; };
+      const auto at = [&](int i) { return source + i / kPackets * slots_.kSlotStride + i % kPackets * 32; };
       const auto exists = [&](int i) { return i / kPackets < end_peer - first; };
       Packet packets[kPeersAtOnce * kPackets];
 #pragma unroll
@@ -105,14 +105,14 @@ class FlagExchange {
  public:
   __device__ FlagExchange(const Scratch& scratch, int cta, int /*tokens*/) : scratch_(scratch), cta_(cta) {}
 
-  __device__ __forceinline__ void hand_over(int worker, const float (&sums)[kTile.sums()]) const {
-    float4* const target = slot(worker) + lane();
+  __device__ __forceinline__ void hand_over(int slot, const float (&sums)[kTile.sums()]) const {
+    float4* const target = vectors(slot) + lane();
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       __stcg(target + 32 * i, make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]));
     }
     __syncwarp();
-    if (lane() == 0) st_release(flag(worker), scratch_.ticket);
+    if (lane() == 0) st_release(flag(slot), scratch_.ticket);
   }
 
   __device__ __forceinline__ void collect(int first_peer, int end_peer, float (&sums)[kTile.sums()]) const {
@@ -124,23 +124,23 @@ class FlagExchange {
     __syncwarp();
 #pragma unroll 1
     for (int peer = first_peer; peer < end_peer; ++peer) {
-      const float4* const source = slot(peer) + lane();
+      const float4* const source = vectors(peer) + lane();
       add_vectors<kTile.sums()>(sums, [&](int i) { return __ldcg(source + 32 * i); });
     }
   }
 
  private:
   __device__ static int lane() { return threadIdx.x % 32; }
-  __device__ float4* slot(int worker) const { return Slots<kTile, float4>(scratch_, cta_, 0).of(worker); }
-  __device__ std::uint64_t* flag(int worker) const {
-    return reinterpret_cast<std::uint64_t*>(slot(worker) + 32 * kVectors);
+  __device__ float4* vectors(int slot) const { return Slots<kTile, float4>(scratch_, cta_, 0).of(slot); }
+  __device__ std::uint64_t* flag(int slot) const {
+    return reinterpret_cast<std::uint64_t*>(vectors(slot) + 32 * kVectors);
   }
 
   const Scratch& scratch_;
   int cta_;
 };
 
-/// hand_over(worker, sums) publishes a worker's sums; collect(first, end, sums) adds those of [first, end).
+/// hand_over(slot, sums) publishes sums; collect(first, end, sums) adds those of [first, end).
 template <TileShape kTile>
 using PartialSums = std::conditional_t<kTile.sends_packets(), PacketExchange<kTile>, FlagExchange<kTile>>;
 

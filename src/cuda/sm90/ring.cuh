@@ -42,16 +42,13 @@ class Ring {
 
   __device__ explicit Ring(Storage& storage) : storage_(&storage) {}
 
-  struct Vacancy {
-    Stage& stage;
-    std::uint64_t* barrier;  ///< the loads that fill all of the stage report to this
-  };
-
-  /// Producer: waits for the next stage to be empty.
-  __device__ __forceinline__ Vacancy acquire() {
+  /// Producer: waits for the next stage to be empty, and calls `load(stage, barrier)`. That starts loads
+  /// which report to the barrier, and returns the bytes that the stage will get from all of the cluster.
+  template <class Load>
+  __device__ __forceinline__ void fill(Load load) {
     const int index = wait_until_empty();
-    storage_->full[index].arrive_and_expect_tx(sizeof(Stage));
-    return {storage_->stages[index], reinterpret_cast<std::uint64_t*>(&storage_->full[index])};
+    Full& full = storage_->full[index];
+    full.arrive_and_expect_tx(load(storage_->stages[index], reinterpret_cast<std::uint64_t*>(&full)));
   }
 
   /// Producer: keeps this CTA's barriers alive until the rest of the cluster has arrived on them.
@@ -78,6 +75,7 @@ class Ring {
   /// Consumer: frees the stage that was taken `age` takes ago, the latest being 1.
   __device__ __forceinline__ void release(int age) {
     const Empty& empty = storage_->empty[index_ >= age ? index_ - age : index_ - age + kStages];
+    __syncwarp();  // one lane answers for the loads of all
     if constexpr (kCluster > 1) {
       const unsigned lane = threadIdx.x % 32;
       empty.arrive(lane, lane < kCluster);

@@ -11,6 +11,14 @@
 // through its run from the last tile to the first, so it hands over before it waits, and it only ever waits
 // for workers of a lower index, which the GPU starts no later than itself. The remaining tiles are dealt
 // whole.
+//
+// With fewer tiles than workers, equal runs all end together, and the tiles then wait for the hand-overs. So
+// such tiles can instead each have an owner, for which a helper computes the first steps. Helpers have less
+// to do, and their sums are there when the owner is done. Here workers 0 and 1 help, and 2 to 5 own a tile
+// each:
+//
+//   tiles     |  0        |  1        |  2        |  3        |
+//   workers   | 0 | 2     | 1 | 3     | 0 | 4     | 1 | 5     |
 #pragma once
 
 #include <cstdint>
@@ -25,9 +33,10 @@ struct Segment {
   int token_tile;  ///< in widths of one CTA
   int begin;
   int end;
-  int first_peer;  ///< the sums of workers [first_peer, this one) complete the tile; or -1
+  int slot;        ///< of the scratch memory
+  int first_peer;  ///< the sums in the slots [first_peer, slot) complete the tile; or -1
 
-  /// If not, the worker hands its sums over.
+  /// If not, the worker hands its sums over in its slot.
   [[nodiscard]] HEMIBIT_HD bool finishes() const { return first_peer >= 0; }
 };
 
@@ -39,26 +48,44 @@ struct Schedule {
   int abreast = 1;
   int workers = 0;  ///< at most split_tiles * steps, if any tiles are split
   int split_tiles = 0;
-  int sharers =
-      1;  ///< above 1, the workers on each tile are one cluster of this many CTAs (cluster_sums.cuh)
-  int together = 1;  ///< tiles that run together take this many token tiles, so that operands meet in L2
+  int sharers = 1;       ///< above 1, each tile's workers are a cluster of this many CTAs (cluster_sums.cuh)
+  int helped_steps = 0;  ///< of each tile, which helpers compute; then all tiles are split
+  int together = 1;      ///< tiles that run together take this many token tiles, so that operands meet in L2
   int prefetch_steps = 0;  ///< of weights, asked for before the previous kernel has finished
 
   [[nodiscard]] HEMIBIT_HD int tiles() const { return row_tiles * token_tiles; }
+  [[nodiscard]] int ctas(int cluster) const { return workers * abreast * cluster; }
+
+  [[nodiscard]] HEMIBIT_HD bool has_helpers() const { return helped_steps > 0; }
+  [[nodiscard]] HEMIBIT_HD int helpers() const { return workers - split_tiles; }
+
+  /// The most tiles that a helper works on.
+  [[nodiscard]] int rounds() const { return ceil_div(split_tiles, helpers()); }
+
+  /// The slots of scratch memory that each CTA of a worker needs.
+  [[nodiscard]] int slots() const {
+    if (split_tiles == 0 || sharers > 1) return 0;
+    return has_helpers() ? split_tiles : workers;
+  }
 
   /// The most tiles that a worker computes alone.
   [[nodiscard]] int whole_waves() const { return ceil_div(tiles() - split_tiles, workers); }
 
   /// The steps of the busiest worker.
   [[nodiscard]] std::int64_t longest_run() const {
+    if (has_helpers()) return larger(steps - helped_steps, rounds() * helped_steps);
     return ceil_div(split_tiles * steps, workers) + (std::int64_t{steps} * whole_waves());
   }
 
   /// Whether some workers' runs cross from one tile into the next.
-  [[nodiscard]] bool straddles() const { return split_tiles > 0 && workers % split_tiles != 0; }
+  [[nodiscard]] bool straddles() const {
+    return split_tiles > 0 && !has_helpers() && workers % split_tiles != 0;
+  }
 
   /// The most workers that hand over the sums of one split tile.
-  [[nodiscard]] int most_peers() const { return ceil_div(workers, split_tiles) - (straddles() ? 0 : 1); }
+  [[nodiscard]] int most_peers() const {
+    return has_helpers() ? 1 : ceil_div(workers, split_tiles) - (straddles() ? 0 : 1);
+  }
 
   /// floor(worker * split steps / workers), without a 64-bit division.
   [[nodiscard]] HEMIBIT_HD int run_begin(int worker) const {
@@ -83,7 +110,7 @@ class Cursor {
         lane_(cluster % schedule.abreast),
         run_begin_(schedule.run_begin(worker_)),
         run_end_(schedule.run_begin(worker_ + 1)),
-        whole_tile_(schedule.split_tiles + worker_),
+        next_(schedule.has_helpers() ? worker_ : schedule.split_tiles + worker_),
         segment_() {
     advance(schedule);
   }
@@ -96,7 +123,9 @@ class Cursor {
 
   /// Moves on to the next segment, if there is one.
   HEMIBIT_HD bool advance(const Schedule& schedule) {
+    if (schedule.has_helpers()) return advance_with_helpers(schedule);
     const int steps = schedule.steps;
+    segment_.slot = worker_;
     if (run_end_ > run_begin_) {
       const int tile = (run_end_ - 1) / steps;
       const int tile_begin = tile * steps;
@@ -107,16 +136,30 @@ class Cursor {
       locate(schedule, tile);
       return true;
     }
-    if (whole_tile_ >= schedule.tiles()) return false;
+    if (next_ >= schedule.tiles()) return false;
     segment_.begin = 0;
     segment_.end = steps;
     segment_.first_peer = worker_;
-    locate(schedule, whole_tile_);
-    whole_tile_ += schedule.workers;
+    locate(schedule, next_);
+    next_ += schedule.workers;
     return true;
   }
 
  private:
+  HEMIBIT_HD bool advance_with_helpers(const Schedule& schedule) {
+    const int helpers = schedule.helpers();
+    const bool owns = worker_ >= helpers;
+    if (owns ? next_ != worker_ : next_ >= schedule.split_tiles) return false;
+    const int tile = owns ? worker_ - helpers : next_;
+    segment_.begin = owns ? schedule.helped_steps : 0;
+    segment_.end = owns ? schedule.steps : schedule.helped_steps;
+    segment_.first_peer = owns ? tile : -1;
+    segment_.slot = owns ? tile + 1 : tile;
+    next_ += helpers;
+    locate(schedule, tile);
+    return true;
+  }
+
   HEMIBIT_HD void locate(const Schedule& schedule, int tile) {
     const int together = schedule.together;
     const int first_token_tile = tile / (together * schedule.row_tiles) * together;
@@ -131,7 +174,7 @@ class Cursor {
   int lane_;
   int run_begin_;
   int run_end_;
-  int whole_tile_;
+  int next_;  ///< the next tile that is not part of the run
   Segment segment_;
 };
 

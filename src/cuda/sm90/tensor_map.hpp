@@ -9,6 +9,23 @@
 
 namespace hemibit::cuda::sm90 {
 
+/// The rows that one load fetches, of 128 or 64 bytes each and in the swizzle of that width.
+struct BoxShape {
+  int rows;
+  int bytes = 128;
+  int shares = 1;        ///< CTAs that each fetch an equal share of the rows
+  int row_multiple = 1;  ///< past the matrix, a share has zeros up to a multiple of this
+};
+
+/// TMA takes several times longer to fill a row past the edge with zeros than to load one. So the last box
+/// has a map of its own, which ends with the matrix. The rest of its place in a stage keeps what it held.
+struct BoxMaps {
+  CUtensorMap whole;
+  CUtensorMap last;
+  int last_row;    ///< where the last box begins
+  int last_share;  ///< the rows that its map loads
+};
+
 struct TmaMatrix {
   const void* data;
   std::int64_t element_bytes;  ///< 1 or 2
@@ -23,9 +40,8 @@ struct TmaMatrix {
   /// The matrix itself if TMA can read it, else that copy, made at `room`.
   [[nodiscard]] TmaMatrix aligned(cudaStream_t stream, std::byte* room) const;
 
-  /// A map that loads `box_rows` rows of 128 or 64 bytes, in the swizzle of that width. Beyond the edges it
-  /// reads zeros.
-  [[nodiscard]] CUtensorMap swizzled_map(int box_rows, int box_bytes = 128) const;
+  /// Columns past the edge read as zero.
+  [[nodiscard]] BoxMaps boxes(BoxShape shape) const;
 };
 
 }  // namespace hemibit::cuda::sm90

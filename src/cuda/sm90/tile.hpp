@@ -13,6 +13,9 @@ inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerWarps = 4 * kConsumers;
 inline constexpr int kCtaRows = kConsumers * kTileRows;
 
+/// Work along K is counted in steps of this many columns.
+inline constexpr int kStepCols = kBandTileMultiple * kTileCols;
+
 enum class Math : std::uint8_t { k16Bit, kFastFp8, kAccurateFp8, kInvariantFp8 };
 
 /// How often the tensor cores' FP8 sums move to float32.
@@ -44,6 +47,15 @@ struct TileShape {
     const int data = sums() * 32 * 4;
     return sends_packets() ? 2 * data : data + 128;
   }
+};
+
+/// Where a CTA's tile begins.
+struct Place {
+  int band;
+  int token;
+  int rank;  ///< in its cluster
+
+  [[nodiscard]] HEMIBIT_HD constexpr Place after(int tokens) const { return {band, token + tokens, rank}; }
 };
 
 /// Where split tiles meet.

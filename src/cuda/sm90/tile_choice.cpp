@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "api/checks.hpp"
+#include "backend/require.hpp"
 #include "formats/bits.hpp"
 #include "formats/tiles.hpp"
 
@@ -16,10 +16,6 @@ constexpr int kMaxAbreast = 4;
 
 /// The most tiles, and the most split steps: kernels count them in int.
 constexpr std::int64_t kMaxCount = 1 << 30;
-
-/// The SMs that clusters of this size are sure to fill. A cluster lies within a group of up to 18 SMs, and
-/// each group has an even number.
-int sms_for_clusters(int sm_count, int size) { return sm_count - (ceil_div(sm_count, 18) * (size - 2)); }
 
 /// Prefetches queue ahead of the first loads, which only a long run that waits for memory can afford.
 int prefetch_steps(const Problem& problem, TileShape tile, const Schedule& s) {
@@ -64,6 +60,13 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
   for (int sharers = 2; tile.cluster == 1 && sharers <= kConsumerWarps; sharers *= 2) {
     if (tiles <= sms_for_clusters(sm_count, sharers) / sharers) offer(tiles * sharers, tiles, sharers);
   }
+  if (tiles < capacity && 2 * tiles > capacity) {
+    const int rounds = ceil_div(tiles, capacity - tiles);
+    const int steps_of_hand_over = tile.tokens > 128 ? 4 : 3;
+    s.helped_steps = (s.steps - (rounds * steps_of_hand_over)) / (rounds + 1);
+    if (s.has_helpers()) offer(tiles + ceil_div(tiles, rounds), tiles);
+    s.helped_steps = 0;
+  }
   // The last partial wave is split together with a full one, so that no tile is cut more than once.
   for (s.abreast = 1; s.abreast <= (tile.tokens < 128 ? 1 : std::min(kMaxAbreast, capacity)); ++s.abreast) {
     if (token_tiles % s.abreast != 0) continue;
@@ -76,12 +79,15 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
 
 }  // namespace
 
+// A cluster lies within a group of up to 18 SMs, and each group has an even number.
+int sms_for_clusters(int sm_count, int size) { return sm_count - (ceil_div(sm_count, 18) * (size - 2)); }
+
 std::vector<Candidate> candidates_for(const Problem& problem, int sm_count) {
   std::vector<Candidate> candidates;
   for (int index = 0; index < std::ssize(kTiles); ++index) {
     const TileShape tile = kTiles[index];
     if (!is_compiled(tile, problem.math, problem.bits, problem.sparse)) continue;
-    if (!candidates.empty() && tile.tokens >= 2 * problem.m) continue;  // a narrower one has room
+    if (!candidates.empty() && tile.tokens > 2 * problem.m) continue;  // a narrower one has room
     for_each_schedule(problem, tile, sm_count, [&](const Schedule& schedule) {
       const Choice choice{.tile = index, .schedule = schedule};
       candidates.push_back(

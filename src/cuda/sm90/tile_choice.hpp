@@ -49,13 +49,16 @@ struct Choice {
 
   [[nodiscard]] TileShape shape() const { return kTiles[tile]; }
 
-  [[nodiscard]] int ctas() const { return schedule.workers * schedule.abreast * shape().cluster; }
+  [[nodiscard]] int ctas() const { return schedule.ctas(shape().cluster); }
 
   [[nodiscard]] std::int64_t scratch_bytes() const {
-    if (schedule.split_tiles == 0 || schedule.sharers > 1) return 0;
-    return std::int64_t{ctas()} * kConsumerWarps * shape().slot_bytes();
+    return std::int64_t{schedule.slots()} * schedule.abreast * shape().cluster * kConsumerWarps *
+           shape().slot_bytes();
   }
 };
+
+/// The SMs that clusters of this size are sure to fill.
+int sms_for_clusters(int sm_count, int size);
 
 /// Good for ranking only. Defined in tile_cost.cpp.
 double estimated_microseconds(const Problem& problem, int sm_count, const Choice& choice);

@@ -1,5 +1,5 @@
 // The estimate that ranks the choices. Its costs, in microseconds, are fitted to timings of every candidate
-// (tools/tile_sweep.cpp) on an H100, for layers of 576 x 1536 to 57344 x 8192 at 1 to 2048 tokens. They are
+// (tools/tile_sweep.cpp) on an H100, for layers of 288 x 768 to 57344 x 8192 at 3 to 4096 tokens. They are
 // fitted for the ranking, so the estimate is no prediction of a time.
 #include <algorithm>
 #include <cmath>
@@ -28,36 +28,56 @@ struct StepCost {
   double power_per_token;  ///< this one is shared out among all SMs, idle ones too
 };
 
-constexpr StepCost kDecodeStep{{0.273, 0.0034}, 0.00507, 0.00302};
-constexpr StepCost kFp8Step{{0.188, 0.00084}, 0.00262, 0.00298};
-constexpr StepCost kWidenStep{{0.295, 0.00079}, 0.00294, 0.00179};
-constexpr StepCost kSparseStep{{0.179, 0.0002}, 0.00158, 0.00185};
-constexpr double kPromotePerToken = 0.00027;
-constexpr double kMulticastSlowdown = 1.15;  // two CTAs wait for each other's consumers
+constexpr StepCost kDecodeStep{{0.268, 0.00214}, 0.00411, 0.00183};
+constexpr StepCost kFp8Step{{0.182, 0.000946}, 0.00223, 0.00249};
+constexpr StepCost kWidenStep{{0.304, 0.000289}, 0.00218, 0.00193};
+constexpr StepCost kSparseStep{{0.169, 0.000165}, 0.00121, 0.001};
+constexpr double kMulticastSlowdown = 1.08;  // two CTAs wait for each other's consumers
+constexpr double kMulticastStart = 1.42;
+
+/// What depends on the kernels around this one: another product, or a quantizer.
+struct Surroundings {
+  Cost hand_over;
+  Cost merge;  ///< for each doubling of a cluster
+  double cta;
+  double no_room;      ///< for the next product, with over half of the SMs taken
+  double no_prefetch;  ///< then too, for each microsecond of reading that it could have done early
+  double no_room_for_clusters;
+};
+
+constexpr Surroundings kBetweenProducts{.hand_over = {0.308, 0.00794},
+                                        .merge = {0.0925, 0.0055},
+                                        .cta = 0.00615,
+                                        .no_room = 0.183,
+                                        .no_prefetch = 0.0285,
+                                        .no_room_for_clusters = 0.164};
+constexpr Surroundings kAfterQuantizer{.hand_over = {0.631, 0.00794},
+                                       .merge = {0.0843, 0.00362},
+                                       .cta = 0.000817,
+                                       .no_room = 0.0319,
+                                       .no_prefetch = 0.0937,
+                                       .no_room_for_clusters = 0.431};
+constexpr double kLongestPrefetch = 6;
 
 // Bytes a microsecond.
-constexpr double kMemoryRate = 3e6;
-constexpr double kL2Rate = 8.8e6;
-constexpr double kL2RateOfOneSm = 1.5e5;
-constexpr double kMemoryRateOfOneSm = 7.1e4;
+constexpr double kMemoryRate = 3.41e6;
+constexpr double kL2Rate = 1.16e7;
+constexpr double kL2RateOfOneSm = 2.67e5;
+constexpr double kMemoryRateOfOneSm = 1.29e5;
 constexpr double kL2Bytes = 50e6;
-
-constexpr double kMissingTokenLoad = 5.3;  // TMA fills a row past the edge that much slower than it loads one
-constexpr double kWeightsReadAgain = 0.16;
-constexpr double kWeightsReadOutOfStep = 0.1;
+constexpr double kWeightsReadAgain = 0.185;
 
 // Workers at different places along K share less in L2, and the less the more of it the tokens fill.
-constexpr double kOutOfStepLoss = 0.023;
-constexpr double kOutOfStepLossPerByte = 3.5e-9;
+constexpr double kOutOfStepLoss = 0.0182;
+constexpr double kOutOfStepLossPerByte = 3.85e-9;
 
-constexpr Cost kStore{0, 0.0119};
-constexpr Cost kHandOver{0.72, 0.0128};
-constexpr Cost kCollectPeer{0.11, 0.0053};
-constexpr Cost kSecondSegment{0, 0.0024};
-constexpr Cost kMerge{0.23, 0.0054};
-constexpr double kMergePerSharer = 0.2;
-constexpr double kSeveralNarrowTiles = 0.21;
-constexpr double kNoRoomForNextKernel = 0.54;
+constexpr double kStorePerToken = 0.0121;
+constexpr double kDeferredStoreShare = 0.5;
+constexpr double kNextTile = 0.659;
+constexpr double kHelpedHandOverShare = 0.929;
+constexpr Cost kCollectPeer{0.121, 0.006};
+constexpr Cost kSecondSegment{0.365, 0.00421};
+constexpr double kSeveralNarrowTiles = 0.0848;
 
 /// Limits overlap, but not perfectly when they are close.
 double overlapped(std::initializer_list<double> limits) {
@@ -74,13 +94,14 @@ class Estimate {
         ctas_(choice.ctas()),
         tile_(choice.shape()),
         s_(choice.schedule),
+        around_(problem.math == Math::k16Bit ? kBetweenProducts : kAfterQuantizer),
         token_tiles_(s_.token_tiles * s_.abreast),
-        weight_bytes_(kCtaRows * 128.0 * problem.bits / 8),
-        token_bytes_(problem.math == Math::k16Bit ? 256 : 128),
-        straddling_share_(s_.straddles() ? static_cast<double>(s_.split_tiles) / s_.tiles() : 0) {}
+        weight_bytes_(1.0 * kCtaRows * kStepCols * problem.bits / 8),
+        token_bytes_(kStepCols * (problem.math == Math::k16Bit ? 2 : 1)),
+        tokens_bytes_(token_bytes_ * static_cast<double>(problem.m) / token_tiles_) {}
 
   [[nodiscard]] double microseconds() const {
-    return mainloop() + epilogue() + (2 * ctas_ > sm_count_ ? kNoRoomForNextKernel : 0) +
+    return mainloop() + stores() + settling() + crowding() + (tile_.cluster > 1 ? kMulticastStart : 0) +
            (token_tiles_ > 1 && tile_.tokens < 128 ? kSeveralNarrowTiles : 0);
   }
 
@@ -91,34 +112,25 @@ class Estimate {
     return problem_.bits == 8 ? kFp8Step : kWidenStep;
   }
 
-  [[nodiscard]] double promotions_per_step() const {
-    const Promotion promotion = tile_.promotion(problem_.math);
-    if (problem_.math == Math::k16Bit || promotion == Promotion::kNever) return 0;
-    return promotion == Promotion::kEveryStep ? 1 : 0.5;
-  }
-
   [[nodiscard]] double step() const {
     const double tokens = tile_.tokens;
-    const double issue = step_cost().issue.of(tokens) + (kPromotePerToken * promotions_per_step() * tokens);
-    const double math = std::max(issue, step_cost().tensor_per_token * tokens);
-    const double missing = tokens - (static_cast<double>(problem_.m) / token_tiles_);
-    const double inflow = weight_bytes_ + (token_bytes_ * (tokens + (kMissingTokenLoad * missing)));
-    return overlapped({math * (tile_.cluster > 1 ? kMulticastSlowdown : 1), inflow / kL2RateOfOneSm,
+    const double math = std::max(step_cost().issue.of(tokens), step_cost().tensor_per_token * tokens);
+    return overlapped({math * (tile_.cluster > 1 ? kMulticastSlowdown : 1),
+                       (weight_bytes_ + tokens_bytes_) / kL2RateOfOneSm,
                        token_tiles_ <= 2 ? weight_bytes_ / kMemoryRateOfOneSm : 0});
   }
 
   [[nodiscard]] double memory() const {
-    const double passes = 1 + (token_tiles_ > 1 ? kWeightsReadAgain : 0) +
-                          (s_.token_tiles > 1 ? straddling_share_ * kWeightsReadOutOfStep : 0);
+    const double passes = 1 + (token_tiles_ > 1 ? kWeightsReadAgain : 0);
     return passes * static_cast<double>(problem_.n * problem_.k) * problem_.bits / 8 / kMemoryRate;
   }
 
   [[nodiscard]] double out_of_step_loss() const {
     if (!s_.straddles() || tile_.tokens < 128) return 0;
     const double apart = 1 - (static_cast<double>(std::gcd(s_.workers, s_.split_tiles)) / s_.workers);
-    const std::int64_t tokens = std::min<std::int64_t>(problem_.m, std::int64_t{8} * tile_.tokens);
+    const std::int64_t tokens = std::min(problem_.m, std::int64_t{s_.together} * s_.abreast * tile_.tokens);
     const double bytes = std::min(static_cast<double>(tokens * s_.steps) * token_bytes_, kL2Bytes);
-    return straddling_share_ * apart * apart * (kOutOfStepLoss + (kOutOfStepLossPerByte * bytes));
+    return apart * apart * (kOutOfStepLoss + (kOutOfStepLossPerByte * bytes)) * s_.split_tiles / s_.tiles();
   }
 
   [[nodiscard]] double mainloop() const {
@@ -126,7 +138,7 @@ class Estimate {
     const double reading = memory();
     const double busiest = static_cast<double>(s_.longest_run()) * one_step;
     const double all_steps = static_cast<double>(s_.tiles()) * s_.steps * tile_.cluster * s_.abreast;
-    const double l2 = all_steps * (weight_bytes_ + (token_bytes_ * tile_.tokens / tile_.cluster)) / kL2Rate;
+    const double l2 = all_steps * (weight_bytes_ + (tokens_bytes_ / tile_.cluster)) / kL2Rate;
     const double power = all_steps / sm_count_ * step_cost().power_per_token * tile_.tokens;
 
     // A last wave of few SMs cannot keep memory busy.
@@ -136,16 +148,34 @@ class Estimate {
     return overlapped({busiest, reading + starved, l2, power}) * (1 + out_of_step_loss());
   }
 
-  [[nodiscard]] double epilogue() const {
-    const double stores = kStore.of(tile_.tokens) * (s_.whole_waves() + ceil_div(s_.split_tiles, s_.workers));
-    if (s_.split_tiles == 0) return stores;
-    if (s_.sharers > 1) return stores + kMerge.of(tile_.tokens) + (kMergePerSharer * s_.sharers);
+  [[nodiscard]] double stores() const {
+    const double one = kStorePerToken * tile_.tokens;
+    const bool row_major = problem_.bits == 8 || problem_.sparse != Sparse::kNeither;
+    const bool deferred = problem_.math == Math::kFastFp8 && row_major && tile_.tokens > 128;
+    const int earlier_tiles = s_.whole_waves() + ceil_div(s_.split_tiles, s_.workers) - 1;
+    return one + (earlier_tiles * (kNextTile + (deferred ? kDeferredStoreShare * one : one)));
+  }
+
+  /// Of split tiles.
+  [[nodiscard]] double settling() const {
+    if (s_.split_tiles == 0) return 0;
+    if (s_.sharers > 1) return std::log2(s_.sharers) * around_.merge.of(tile_.tokens);
 
     // Packets are half tickets, but are sent only for tokens that exist.
     const auto sent = static_cast<double>(
         tile_.sends_packets() ? 2 * std::min<std::int64_t>(problem_.m + 1, tile_.tokens) : tile_.tokens);
-    return stores + kHandOver.of(sent) + (s_.most_peers() * kCollectPeer.of(sent)) +
-           (s_.straddles() ? kSecondSegment.of(tile_.tokens) : 0);
+    return (around_.hand_over.of(sent) * (s_.has_helpers() ? kHelpedHandOverShare : 1)) +
+           (s_.most_peers() * kCollectPeer.of(sent)) + (s_.straddles() ? kSecondSegment.of(tile_.tokens) : 0);
+  }
+
+  /// The next product can start early only on SMs that this one leaves free.
+  [[nodiscard]] double crowding() const {
+    double cost = around_.cta * ctas_;
+    if (2 * ctas_ > sm_count_)
+      cost += around_.no_room + (around_.no_prefetch * std::min(memory(), kLongestPrefetch));
+    if (s_.sharers > 2 && 2 * ctas_ > sms_for_clusters(sm_count_, s_.sharers))
+      cost += around_.no_room_for_clusters;
+    return cost;
   }
 
   Problem problem_;
@@ -153,10 +183,12 @@ class Estimate {
   int ctas_;
   TileShape tile_;
   Schedule s_;
+  Surroundings around_;
   int token_tiles_;
-  double weight_bytes_;  ///< of a step
-  double token_bytes_;   ///< of one token in a step
-  double straddling_share_;
+  // Of one step of a CTA.
+  double weight_bytes_;
+  double token_bytes_;
+  double tokens_bytes_;
 };
 
 }  // namespace

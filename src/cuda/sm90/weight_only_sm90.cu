@@ -16,7 +16,7 @@ void launch_weight_only(const WeightOnlyCall& call) {
     if constexpr (is_compiled(kTile, Math::k16Bit, Decoder::kBits)) {
       launch_gemm<Gemm<DecodeMainloop<Decoder, kTile>, RowScaledEpilogue<T, kTile>>>(
           call.gpu, call.stream,
-          {.mainloop = {.tokens = call.x.swizzled_map(kTile.tokens / kTile.cluster),
+          {.mainloop = {.tokens = {call.x.boxes(Tokens<kTile>::kBox)},
                         .weights = {.words = reinterpret_cast<const std::uint32_t*>(call.weight.codes),
                                     .grid = TileGrid(Decoder::kBits, call.weight.n, call.weight.k),
                                     .hint = weight_hint(call.choice.schedule)}},

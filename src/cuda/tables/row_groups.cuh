@@ -87,7 +87,6 @@ inline constexpr int kVectorBytes = 16;
 inline RowPlan plan_rows(std::int64_t rows, std::int64_t pieces, int piece_bytes, Side in, Side out) {
   // A thread takes one to two times this much, which outweighs what it spends on its row's scale.
   constexpr int kLaneBytes = 96;
-  constexpr int kMaxSharedBytes = 47 << 10;
   constexpr int kBankRowBytes = 128;
   const std::int64_t lanes = std::clamp<std::int64_t>(pieces * piece_bytes / kLaneBytes, 1, kThreads);
   RowGroups groups{rows, static_cast<std::uint32_t>(pieces),
@@ -101,8 +100,8 @@ inline RowPlan plan_rows(std::int64_t rows, std::int64_t pieces, int piece_bytes
   const auto room = [&](Side side) {
     return round_up<std::int64_t>(groups.rows_per_block() * side.row_bytes, kVectorBytes) + kVectorBytes;
   };
-  if (in.stride != in.row_bytes || out.stride != out.row_bytes || room(in) + room(out) > kMaxSharedBytes ||
-      pieces == 0) {
+  if (in.stride != in.row_bytes || out.stride != out.row_bytes ||
+      room(in) + room(out) > kMaxPlainSharedBytes || pieces == 0) {
     return {direct_groups(rows, pieces)};
   }
   return {groups, static_cast<int>(room(in) + room(out)), static_cast<int>(room(in)),
