@@ -1,9 +1,14 @@
 """What `quantize_` did to a model."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Final
 
 from hemibit._text import format_bytes, printable
+
+_MOST_UNFOLDED: Final = 8
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,10 @@ class SkippedWeight:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Print it for a table. The byte counts are those of the weights, without biases."""
+    """Print it for a table, in which a layer that many blocks repeat takes one line.
+
+    The byte counts are those of the weights, without biases.
+    """
 
     converted: tuple[ConvertedLayer, ...]
     skipped: tuple[SkippedWeight, ...]
@@ -50,30 +58,51 @@ class Report:
             f"Converted {count} layer{'' if count == 1 else 's'}: "
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         ]
-        lines += _columns(
-            [
-                (
-                    *_name_and_shape(layer),
-                    layer.recipe,
-                    f"{format_bytes(layer.bytes_before)} -> {format_bytes(layer.bytes_after)}",
-                    f"error {layer.error:.2%}",
-                )
-                for layer in self.converted
-            ]
-        )
+        lines += _columns([_converted_row(name, layers) for name, layers in _folded(self.converted)])
         if self.fused:
             lines.append("Fused with the squared ReLU between them:")
             lines += _columns([(printable(up), printable(down)) for up, down in self.fused])
         if self.skipped:
             lines.append("Left alone:")
             lines += _columns(
-                [(*_name_and_shape(w), format_bytes(w.bytes), printable(w.reason)) for w in self.skipped]
+                [
+                    (*_name_and_shape(w.name, w.shape), format_bytes(w.bytes), printable(w.reason))
+                    for w in self.skipped
+                ]
             )
         return "\n".join(lines)
 
 
-def _name_and_shape(entry: ConvertedLayer | SkippedWeight) -> tuple[str, str]:
-    return printable(entry.name) or "(the model)", str(list(entry.shape))
+def _folded(layers: Sequence[ConvertedLayer]) -> Iterator[tuple[str, list[ConvertedLayer]]]:
+    """The table's lines, in order. Many layers that differ only in the numbers of their names share one."""
+
+    def kind(layer: ConvertedLayer) -> tuple[str, str, tuple[int, int]]:
+        return re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.name), layer.recipe, layer.shape
+
+    alike = defaultdict(list)
+    for layer in layers:
+        alike[kind(layer)].append(layer)
+    for layer in layers:
+        group = alike[kind(layer)]
+        if len(group) <= _MOST_UNFOLDED:
+            yield layer.name, [layer]
+        elif layer is group[0]:
+            yield f"{kind(layer)[0]} ({len(group)} layers)", group
+
+
+def _converted_row(name: str, layers: list[ConvertedLayer]) -> tuple[str, ...]:
+    before, after = sum(layer.bytes_before for layer in layers), sum(layer.bytes_after for layer in layers)
+    error = max(layer.error for layer in layers)
+    return (
+        *_name_and_shape(name, layers[0].shape),
+        layers[0].recipe,
+        f"{format_bytes(before)} -> {format_bytes(after)}",
+        f"error {'up to ' if len(layers) > 1 else ''}{error:.2%}",
+    )
+
+
+def _name_and_shape(name: str, shape: tuple[int, ...]) -> tuple[str, str]:
+    return printable(name) or "(the model)", str(list(shape))
 
 
 def _columns(rows: Sequence[tuple[str, ...]]) -> list[str]:

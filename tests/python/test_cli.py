@@ -15,7 +15,7 @@ from huggingface_hub import constants as hub_constants
 from safetensors.torch import load_file, save_file
 
 import hemibit as hb
-from hemibit.bench import decode, fp8_operands, fpx, machine
+from hemibit.bench import decode, fp8_operands, fpx, layers, machine
 from hemibit.cli import app, bench, output
 from hemibit.cli.csv_file import write_csv
 
@@ -121,7 +121,7 @@ def test_fpx_csv_holds_the_rows_of_the_json(run_json, tmp_path):
 
 
 def test_a_wrong_result_fails_the_run(run, monkeypatch):
-    monkeypatch.setattr(fpx, "relative_error", lambda *_: float("nan"))
+    monkeypatch.setattr(layers, "relative_error", lambda *_: float("nan"))
     status, out, err = run(*SMALL_FPX, "--json")
     assert status == 1
     assert [row["error"] for row in json.loads(out)["rows"]] == [None, None]
@@ -366,3 +366,10 @@ def test_profile_names_its_case(run_json, suite):
 def test_fp8_profiles_its_first_part(run_json, part, case):
     sizes = ("--shapes", "512x512", "--quantizer-shapes", "8x512")
     assert run_json("bench", "fp8", "--parts", part, *sizes, "--profile")["profiled"].startswith(case)
+
+
+@pytest.mark.parametrize("suite", ["fpx --dtypes bf16", "fp8 --parts layers"])
+def test_layer_suites_prune_their_random_weights_for_a_sparse_recipe(run_json, suite):
+    options = "--device cpu --shapes 64x128 --tokens 3 --recipes fp8-sparse"
+    [row] = run_json("bench", *suite.split(), *options.split())["rows"]
+    assert (row["recipe"], row["correct"]) == ("fp8-sparse", True)

@@ -151,3 +151,15 @@ def test_a_mapping_that_names_a_missing_layer_changes_nothing():
     with pytest.raises(ValueError, match="cannot convert 'mlp': the model has no such layer"):
         hb.quantize_(model, {"0": "fp6", "mlp": "fp6"})
     assert type(model[0]) is nn.Linear
+
+
+def test_the_printed_report_folds_a_layer_that_many_blocks_repeat():
+    blocks = [nn.ModuleDict({"fc1": nn.Linear(64, 64), "fc2": nn.Linear(64, 64)}) for _ in range(12)]
+    blocks[3]["fc2"] = nn.Linear(64, 128)
+    report = hb.quantize_(nn.ModuleList(blocks), "fp6")
+    lines = str(report).splitlines()[1:]
+    assert [line.split("  ")[1] for line in lines] == ["*.fc1 (12 layers)", "*.fc2 (11 layers)", "3.fc2"]
+    worst = max(layer.error for layer in report.converted if layer.name.endswith("fc1"))
+    assert "192.00 KiB -> " in lines[0]
+    assert lines[0].endswith(f"error up to {worst:.2%}")
+    assert len(report.converted) == 24

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any, Final
 
 import torch
@@ -77,7 +78,7 @@ def command(
     token_list = None if tokens is None else parse_list("--tokens", tokens, as_count)
     gemm_tokens, layer_tokens = token_list or _GEMM_TOKENS[kind], token_list or _LAYER_TOKENS[kind]
     modes = parse_list("--accumulations", accumulations, one_of(fp8_gemm.ACCUMULATIONS))
-    recipe_list = parse_list("--recipes", recipes, as_recipe)
+    recipe_list = parse_list("--recipes", recipes, partial(as_recipe, prune=True))
     inputs = (
         _QUANTIZER_SHAPES[kind]
         if quantizer_shapes is None

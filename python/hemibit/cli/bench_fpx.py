@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -46,7 +47,7 @@ def command(
     if eager:
         suite.require_gpu("--eager")
     kind = suite.device.type
-    recipe_list = parse_list("--recipes", recipes, as_recipe)
+    recipe_list = parse_list("--recipes", recipes, partial(as_recipe, prune=True))
     shape_list = fpx.SHAPES[kind] if shapes is None else parse_list("--shapes", shapes, as_matrix_shape)
     token_list = fpx.TOKENS[kind] if tokens is None else parse_list("--tokens", tokens, as_count)
     dtype_list = fpx.DTYPES[kind] if dtypes is None else parse_list("--dtypes", dtypes, as_dtype)
