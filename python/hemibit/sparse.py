@@ -104,16 +104,16 @@ def matmul(
     fast_accum: bool = True,
     *,
     sparse: Literal["weights", "activations"] = "weights",
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`hb.fp8.matmul` with one operand compressed; `meta` is that operand's. The output is row-major.
 
     By default `values` are the weight's. With `sparse="activations"`, `xq` holds the values that `sparsify`
-    gave, and `values` is the dense weight [N, K].
+    gave, and `values` is the dense weight [N, K]. `batch_invariant` needs `fast_accum=False`.
     """
     _check_meta(meta)
-    return fp8.product(
-        xq, x_scale, values, w_scale, bias, out_dtype, accumulation(fast_accum, False), *_sides(meta, sparse)
-    )
+    sums = accumulation(fast_accum, batch_invariant)
+    return fp8.product(xq, x_scale, values, w_scale, bias, out_dtype, sums, *_sides(meta, sparse))
 
 
 def kernel_for(
@@ -124,11 +124,11 @@ def kernel_for(
     fast_accum: bool = True,
     *,
     sparse: Literal["weights", "activations"] = "weights",
+    batch_invariant: bool = False,
 ) -> str:
     """The name of the kernel that `matmul` would run."""
-    return str(
-        ops.matmul_kernel(xq, values, out_dtype, accumulation(fast_accum, False), *_sides(meta, sparse))
-    )
+    sums = accumulation(fast_accum, batch_invariant)
+    return str(ops.matmul_kernel(xq, values, out_dtype, sums, *_sides(meta, sparse)))
 
 
 def weight_from(

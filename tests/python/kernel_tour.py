@@ -97,6 +97,7 @@ def read_a_table(device, row_format, dtype):
     x = torch.randn(5, 64, device=device, dtype=DTYPES[dtype])
     q = ops.quantize_table(x, row_format)
     ops.table_errors(x, q, row_format)
+    ops.dequantize_table_out(q, row_format, dtype, laid_out(x, offset=1))
     for table in (q, laid_out(q, offset=1)):
         ops.embedding(table, row_format, indices, dtype)
         ops.embedding_bag(table, row_format, indices, indices[::2].contiguous(), dtype, None, True, False, -1)
@@ -109,7 +110,7 @@ def portable_stops(device):
         operate: [
             *((name, d, m, 1, k) for name in CODECS for d in DTYPES for m, k in ((70, 37), (5, 256))),
             *((name, torch.float32, 2, 1, k) for name in CODECS for k in (4096, 40_000)),
-            *((name, torch.bfloat16, m, 48, 130) for name in products for m in (5, 70)),
+            *((name, torch.bfloat16, m, 50, 130) for name in products for m in (5, 70)),
             *(("mlp-fp8-sparse-act", dtype, 5, 70, 130) for dtype in DTYPES),
         ],
         handle_a_weight: itertools.product(recipes, HALVES),

@@ -258,7 +258,11 @@ SPARSE_FP8 = [
     for mode in ("", "-accurate", "-invariant")
 ]
 FUSED = [name for name in DENSE_FP8 + SPARSE_FP8 if "fp6" not in name and "e5m2" not in name]
-MODES = {"accurate": {"fast_accum": False}, "fast": {"fast_accum": True}}
+MODES = {
+    "accurate": {"fast_accum": False},
+    "fast": {"fast_accum": True},
+    "invariant": {"fast_accum": False, "batch_invariant": True},
+}
 
 LAYERS = {f"linear-{recipe}": partial(Layer, recipe) for recipe in WEIGHT_ONLY + DENSE_FP8 + SPARSE_FP8}
 BLOCKS = {f"mlp-{recipe}": partial(Block, recipe) for recipe in FUSED}
@@ -267,6 +271,6 @@ MATMULS = {
     for sparse in (None, "weights", "activations")
     for x in FORMATS
     for w in FORMATS
-    for mode, options in (MODES if sparse else MODES | {"invariant": {"batch_invariant": True}}).items()
+    for mode, options in MODES.items()
 }
 PRODUCTS = LAYERS | BLOCKS | MATMULS
