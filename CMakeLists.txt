@@ -9,6 +9,7 @@ set(HEMIBIT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO to 
 option(HEMIBIT_TORCH "Build the PyTorch binding" OFF)
 option(HEMIBIT_TESTS "Build the C++ tests" OFF)
 option(HEMIBIT_SANITIZE "Build host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(HEMIBIT_RACECHECK "Build Hopper kernels whose barriers compute-sanitizer's racecheck can follow" OFF)
 option(HEMIBIT_STRICT "Fail on warnings, register spills, serialized wgmma and a missing GoogleTest" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -14,7 +14,7 @@ PIP_BUILD := --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
              -Ccmake.define.HEMIBIT_TESTS=ON -Ccmake.define.HEMIBIT_STRICT=$(STRICT)
 CXX_FILES = $(shell find examples include src tests tools -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test sanitize lint format build wheel check-wheel example
+.PHONY: demo test sanitize lint format build wheel racecheck-wheel check-wheel example
 
 demo: build
 	$(BIN)/hemibit compare --fallback-shape tiny
@@ -50,6 +50,11 @@ wheel: .venv/test.stamp
 	rm -f dist/hemibit-*.whl
 	$(BIN)/pip wheel $(PIP_BUILD) --wheel-dir dist .
 	@cat $(BUILD)/notices.txt
+
+racecheck-wheel: .venv/test.stamp
+	rm -rf dist/racecheck
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/racecheck \
+	  -Ccmake.define.HEMIBIT_RACECHECK=ON --wheel-dir dist/racecheck .
 
 check-wheel: wheel
 	scripts/check_wheel.sh $(BIN)/python dist/hemibit-*.whl

@@ -28,7 +28,7 @@ hemibit_add_kernels(hemibit_portable "80;89-real;90-real" ${portable_sources})
 function(hemibit_add_hopper_kernels name source)
   hemibit_add_kernels(${name} 90a-real ${source})
   target_include_directories(${name} SYSTEM PRIVATE ${HEMIBIT_CUTLASS_DIR})
-  target_compile_definitions(${name} PRIVATE ${ARGN})
+  target_compile_definitions(${name} PRIVATE ${ARGN} HEMIBIT_RACECHECK=$<BOOL:${HEMIBIT_RACECHECK}>)
   target_compile_options(${name} PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   if(HEMIBIT_STRICT)
     set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER

@@ -43,6 +43,10 @@ class Routed {
     return path_ == Path::kPanels ? panel_product_name(gpu_, product_) : "cuda_fp8_fused_mma";
   }
 
+  [[nodiscard]] QuantizerHints quantizer_hints() const {
+    return path_ == Path::kHopper ? sm90::fp8_quantizer_hints(gpu_, product_) : QuantizerHints{};
+  }
+
   void run(std::byte* workspace) const {
     if (path_ == Path::kHopper) {
       sm90::fp8_product(gpu_, stream_of(context_), product_, workspace);
@@ -131,7 +135,8 @@ void Fp8Layer::run(const Context& context, std::byte* workspace) const {
   if (sparsifies) {
     cuda::sparsify(context, x, {}, codes, meta, scales);
   } else {
-    quantize_fp8(context, tokens.format, x, codes, tokens.stride, scales, routed.needs_tiled_order());
+    quantize_fp8(context, tokens.format, x, codes, tokens.stride, scales, routed.needs_tiled_order(),
+                 routed.quantizer_hints());
   }
   routed.run(workspace + plan.product_offset);
 }

@@ -46,11 +46,30 @@ struct Fp8Product {
   }
 };
 
+/// The weights that a product reads first: `bytes` at each of `runs` places in each row, all aligned to 16. A
+/// product with a wide tile cannot start beside its quantizer, which therefore asks L2 for them.
+struct FirstWeights {
+  const std::uint8_t* data = nullptr;
+  std::int64_t row_pitch = 0;
+  std::int64_t run_pitch = 0;
+  int rows = 0;
+  int runs = 0;
+  int bytes = 0;
+};
+
+/// What a quantizer can do for the product that follows it.
+struct QuantizerHints {
+  FirstWeights first_weights = {};
+  /// Whether to put a block on every SM, however few the rows. The product's CTAs avoid SMs that hold one, so
+  /// with only some taken they can crowd onto neighbouring SMs, which share their way to memory.
+  bool fills_card = false;
+};
+
 /// Quantizes each row of `x` in one pass. Rows of `codes` are `stride` bytes apart, and zero after x's
 /// columns. With `tiled_order`, columns are in the order of formats/fp8_order.hpp, and `stride` is a multiple
 /// of 16.
 void quantize_fp8(const Context& context, Format format, ConstMatrix x, std::uint8_t* codes,
-                  std::int64_t stride, float* scale, bool tiled_order);
+                  std::int64_t stride, float* scale, bool tiled_order, const QuantizerHints& hints = {});
 
 /// For few tokens on any GPU. Tiled weights need x in their order.
 void fused_product(const Context& context, const Fp8Product& product);
@@ -65,6 +84,7 @@ namespace sm90 {
 /// For a 16-bit y and k > 0. Tiled weights need x in their order.
 std::int64_t fp8_workspace(const Gpu& gpu, const Fp8Product& product);
 std::string fp8_name(const Gpu& gpu, const Fp8Product& product);
+QuantizerHints fp8_quantizer_hints(const Gpu& gpu, const Fp8Product& product);
 void fp8_product(const Gpu& gpu, cudaStream_t stream, const Fp8Product& product, std::byte* workspace);
 
 }  // namespace sm90

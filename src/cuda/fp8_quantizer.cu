@@ -31,6 +31,7 @@ struct Job {
   bool tiled_order;
   bool aligned_input;
   bool aligned_output;
+  FirstWeights next;
 };
 
 /// In words, or the compiler gives each 16-bit element a register.
@@ -149,9 +150,22 @@ __device__ __forceinline__ std::uint32_t row_maximum(std::uint32_t value) {
   return __reduce_max_sync(~0U, lane < blockDim.x / 32 ? of_warp[lane] : 0);
 }
 
+__device__ __forceinline__ void prefetch(const FirstWeights& weights) {
+#if __CUDA_ARCH__ >= 900
+  if (weights.bytes == 0 || threadIdx.y > 0) return;
+  for (int i = threadIdx.x * gridDim.x + blockIdx.x; i < weights.rows * weights.runs;
+       i += gridDim.x * blockDim.x) {
+    const std::uint8_t* const run =
+        weights.data + i / weights.runs * weights.row_pitch + i % weights.runs * weights.run_pitch;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(run), "r"(weights.bytes) : "memory");
+  }
+#endif
+}
+
 template <class T, __nv_fp8_interpretation_t kCode>
 __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_constant__ Job job) {
   admit_successor();  // the GEMM that follows fetches weights while this kernel waits and works
+  prefetch(job.next);
   wait_for_predecessor();
   const std::int64_t wanted = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const std::int64_t row = min(wanted, job.x.rows - 1);  // spare lanes still take part in the shuffles
@@ -197,12 +211,14 @@ dim3 block_for(const Gpu& gpu, const Job& job, int held_chunks) {
 }
 
 template <class T, __nv_fp8_interpretation_t kCode>
-void launch_quantizer(const Context& context, const Job& job) {
+void launch_quantizer(const Context& context, const Job& job, bool fills_card) {
   const Gpu gpu = current_gpu();
   const dim3 block = block_for(gpu, job, kHeldChunks<T>);
+  const auto blocks =
+      std::max<std::int64_t>(ceil_div<std::int64_t>(job.x.rows, block.y), fills_card ? gpu.sm_count : 0);
   // Little L1 limits the loads in flight, which only few rows can afford.
   launch_dependent(gpu, stream_of(context),
-                   {.blocks = static_cast<unsigned>(ceil_div<std::int64_t>(job.x.rows, block.y)),
+                   {.blocks = static_cast<unsigned>(blocks),
                     .threads = block,
                     .beside_gemm = job.x.rows <= 4 * gpu.sm_count},
                    quantize_fp8_kernel<T, kCode>, job);
@@ -211,16 +227,18 @@ void launch_quantizer(const Context& context, const Job& job) {
 }  // namespace
 
 void quantize_fp8(const Context& context, Format format, ConstMatrix x, std::uint8_t* codes,
-                  std::int64_t stride, float* scale, bool tiled_order) {
+                  std::int64_t stride, float* scale, bool tiled_order, const QuantizerHints& hints) {
   const Job job{.x = x,
                 .codes = codes,
                 .stride = stride,
                 .scale = scale,
                 .tiled_order = tiled_order,
                 .aligned_input = rows_are_aligned(x.data, x.stride * size_of(x.dtype), sizeof(uint4)),
-                .aligned_output = rows_are_aligned(codes, stride, sizeof(uint4))};
+                .aligned_output = rows_are_aligned(codes, stride, sizeof(uint4)),
+                .next = hints.first_weights};
   visit(x.dtype, [&]<class T>(T) {
-    (format == kFp8E4M3 ? launch_quantizer<T, __NV_E4M3> : launch_quantizer<T, __NV_E5M2>)(context, job);
+    (format == kFp8E4M3 ? launch_quantizer<T, __NV_E4M3> : launch_quantizer<T, __NV_E5M2>)(context, job,
+                                                                                           hints.fills_card);
   });
 }
 

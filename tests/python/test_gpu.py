@@ -40,6 +40,13 @@ def tokens(m, k, dtype=torch.bfloat16):
     return torch.randn(m, k, device="cuda", dtype=dtype)
 
 
+def without_helped(names):
+    """Which widths get helpers depends on the format, but some must."""
+    others = {name for name in names if not name.endswith("_helped")}
+    assert others != names
+    return others
+
+
 def capture(call):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -60,7 +67,7 @@ def test_every_hopper_tile_whole_and_split(recipe, dtype):
             assert_product(y, x, layer)
             assert torch.equal(layer(x), y)
             used.add(layer.kernel_for(m))
-    assert used == {f"sm90_wgmma_128x{tile}{split}" for tile in TILES for split in SPLITS}
+    assert without_helped(used) == {f"sm90_wgmma_128x{tile}{split}" for tile in TILES for split in SPLITS}
 
 
 @pytest.mark.usefixtures("hopper")
@@ -93,11 +100,12 @@ def test_every_fp8_tile_is_exact_on_small_integers(operands, mode):
     used = {name.split("x")[1].removesuffix("_fast") for name in used}
     expected = {tile + split for tile in TILES for split in SPLITS}
     if mode == "batch_invariant":
-        expected = set(TILES) - {"96", "192"}
-    elif operands != "fp6-a8":
+        assert used == set(TILES) - {"96", "192"}
+        return
+    if operands != "fp6-a8":
         expected |= {"256_multicast", "256_multicast_splitk"}
-        expected -= {"256", "256_splitk"} if mode == "fast_accum" else set()
-    assert used == expected
+        expected -= {"256_splitk"} if mode == "fast_accum" else set()
+    assert without_helped(used) == expected
 
 
 @pytest.mark.usefixtures("hopper")

@@ -16,7 +16,6 @@ struct DecodeMainloop {
   using T = typename Decoder::Target;
   static constexpr TileShape kTile = kShape;
   static constexpr bool kLeavesRoom = false;
-  static constexpr bool kDefersWrites = false;
   using Weights = TiledWeights<Decoder::kBits>;
 
   /// A step is two weight tiles along K. Large stages would leave the ring too few, so they hold one.
@@ -47,9 +46,7 @@ struct DecodeMainloop {
 
   /// One weight tile is decoded while the wgmmas of the one before it run, so two sets of A registers take
   /// turns. A stage is released once its last wgmma has retired, which is known one tile into the next stage.
-  template <class Idle>
-  __device__ __forceinline__ static void multiply(Stages& ring, int steps, float (&sums)[kTile.sums()],
-                                                  Idle) {
+  __device__ __forceinline__ static void multiply(Stages& ring, int steps, float (&sums)[kTile.sums()]) {
     const int band = threadIdx.x / kTileThreads;
     std::uint32_t fragments[kBandTileMultiple][kThreadPairs];
     pin(sums);
@@ -87,7 +84,8 @@ struct DecodeMainloop {
     pin(fragments);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) wgmma<Mma<T, T, kTile.tokens>>(sums, fragments + 4 * i, descriptor + 2 * i);
+    for (int i = 0; i < 4; ++i)
+      wgmma<RegisterMma<T, T, kTile.tokens>>(sums, fragments + 4 * i, descriptor + 2 * i);
     cute::warpgroup_commit_batch();
   }
 };

@@ -1,6 +1,7 @@
 // From sums to y: scales and bias in float32, one rounding, and the transposing store.
 //
-// Accumulator 4j + 2r + c of a thread belongs to its weight row r (row_order.cuh) and its token 8j + c.
+// Accumulator 4j + 2r + c of a thread belongs to its weight row r and its token 8j + c. Its two rows are
+// neighbours, so a warp's stores of one token fill a 32-byte sector without passing through shared memory.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -9,82 +10,69 @@
 
 #include "cuda/fragments.cuh"
 #include "cuda/sm90/gemm_kernel.cuh"
-#include "cuda/sm90/row_order.cuh"
 #include "formats/dtypes.hpp"
 #include "formats/tiles.hpp"
 
 namespace hemibit::cuda::sm90 {
 
-/// Where a thread's share of the tokens from `place` on lies in a 16-bit y.
-template <class Order>
+/// Where a thread's share of a part of a tile lies in a 16-bit y.
+template <TileShape kTile>
 class OutputPlace {
  public:
-  __device__ explicit OutputPlace(Place place)
-      : warp_row_(place.band * kTileRows + threadIdx.x / 32 * 16),
-        token_(place.token + threadIdx.x % 4 * 2) {}
+  __device__ explicit OutputPlace(Place place, int part = 0)
+      : row_(place.band * kTileRows + pair_row(threadIdx.x, 0)),
+        token_(place.token + part * kTile.part_tokens() + threadIdx.x % 4 * 2) {}
 
-  /// The first of the thread's tokens.
+  /// The first of the thread's two rows, and of its tokens.
+  __device__ int row() const { return row_; }
   __device__ int token() const { return token_; }
 
-  __device__ int summed_row(int r) const { return warp_row_ + Order::summed_row(threadIdx.x % 32 / 4, r); }
-
-  /// That row, or the last one of y if it lies past that.
-  __device__ int clamped_row(const Matrix& y, int r) const {
-    return min(summed_row(r), static_cast<int>(y.cols) - 1);
+  /// The thread's first or second row, or the last one of y if it lies past that.
+  __device__ int clamped_row(const Matrix& y, int which) const {
+    return min(row_ + which, static_cast<int>(y.cols) - 1);
   }
 
-  /// The first of the two rows that the thread stores.
-  __device__ int stored_row() const { return warp_row_ + 2 * Order::stored_pair(threadIdx.x % 32 / 4); }
-
-  /// For a whole warp.
-  template <int kTokens>
-  __device__ __forceinline__ void store(const Matrix& y, const TwoWords* rounded) const {
-    TwoWords pairs[kTokens / 8];
-#pragma unroll
-    for (int j = 0; j < kTokens / 8; ++j) pairs[j] = Order::to_pairs(rounded[j]);
-
-    const int rows_left = static_cast<int>(y.cols) - stored_row();
-    const int tokens_left = rows_left > 0 ? static_cast<int>(y.rows) - token_ : 0;
-    if (rows_left != 1 && rows_are_aligned(y.data, 2 * y.stride, 4)) {
-      for_each_pair(y, pairs, tokens_left, [](std::uint16_t* target, std::uint32_t pair) {
+  /// `pair_of(j, c)` gives both rows of the token 8j + c, the first in the low half.
+  template <class PairOf>
+  __device__ __forceinline__ void store(const Matrix& y, PairOf pair_of) const {
+    if (row_ >= y.cols) return;
+    const bool has_second = row_ + 1 < y.cols;
+    const int tokens_left = static_cast<int>(y.rows) - token_;
+    if (has_second && rows_are_aligned(y.data, 2 * y.stride, 4)) {
+      const auto write = [](std::uint16_t* target, std::uint32_t pair) {
         *reinterpret_cast<std::uint32_t*>(target) = pair;
-      });
+      };
+      if (kTile.tokens > 128 && tokens_left >= kTile.part_tokens() - 6) {
+        for_each_pair(y, kTile.part_tokens(), pair_of, write);  // a whole part needs no tests
+      } else {
+        for_each_pair(y, tokens_left, pair_of, write);
+      }
     } else {
-      for_each_pair(y, pairs, tokens_left, [&](std::uint16_t* target, std::uint32_t pair) {
+      for_each_pair(y, tokens_left, pair_of, [&](std::uint16_t* target, std::uint32_t pair) {
         target[0] = pair;
-        if (rows_left > 1) target[1] = pair >> 16;
+        if (has_second) target[1] = pair >> 16;
       });
     }
   }
 
  private:
-  template <int kCount, class Write>
-  __device__ __forceinline__ void for_each_pair(const Matrix& y, const TwoWords (&pairs)[kCount],
-                                                int tokens_left, Write write) const {
-    std::uint16_t* target = static_cast<std::uint16_t*>(y.data) + token_ * y.stride + stored_row();
+  template <class PairOf, class Write>
+  __device__ __forceinline__ void for_each_pair(const Matrix& y, int tokens_left, PairOf pair_of,
+                                                Write write) const {
+    std::uint16_t* target = static_cast<std::uint16_t*>(y.data) + token_ * y.stride + row_;
 #pragma unroll
-    for (int j = 0; j < kCount; ++j, target += 8 * y.stride) {
+    for (int j = 0; j < kTile.part_tokens() / 8; ++j, target += 8 * y.stride) {
+      const std::uint32_t pairs[] = {pair_of(j, 0), pair_of(j, 1)};
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        if (8 * j + c < tokens_left) write(target + c * y.stride, pairs[j].at[c]);
+        if (8 * j + c < tokens_left) write(target + c * y.stride, pairs[c]);
       }
     }
   }
 
-  int warp_row_;
+  int row_;
   int token_;
 };
-
-/// rounded[j] = round(values), where values[r][c] = value_of(j, r, c), for a part of a tile.
-template <TileShape kTile, class Round, class ValueOf>
-__device__ __forceinline__ void round_part(TwoWords* rounded, Round round, ValueOf value_of) {
-#pragma unroll
-  for (int j = 0; j < kTile.part_tokens() / 8; ++j) {
-    const float values[2][2] = {{value_of(j, 0, 0), value_of(j, 0, 1)},
-                                {value_of(j, 1, 0), value_of(j, 1, 1)}};
-    rounded[j] = round(values);
-  }
-}
 
 /// y[token, row] = sum * scale[row] + bias[row].
 template <class T, TileShape kTile>
@@ -100,26 +88,22 @@ class RowScaledEpilogue {
   __device__ __forceinline__ RowScaledEpilogue(const Params& params, Place place) : params_(params) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = Output(place).clamped_row(params.y, r);
-      scale_[r] = params.scale[row];
-      bias_[r] = params.bias != nullptr ? params.bias[row] : T{};
+      scale_[r] = params.scale[OutputPlace<kTile>(place).clamped_row(params.y, r)];
+      bias_[r] =
+          params.bias != nullptr ? params.bias[OutputPlace<kTile>(place).clamped_row(params.y, r)] : T{};
     }
   }
 
-  __device__ __forceinline__ void round(Place, int /*part*/, const float* sums, TwoWords* rounded) const {
-    round_part<kTile>(rounded, PairedOrder::round<T>, [&](int j, int r, int c) {
-      return fmaf(sums[4 * j + 2 * r + c] * params_.factor, scale_[r], widen(bias_[r]));
+  __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
+    OutputPlace<kTile>(place, part).store(params_.y, [&](int j, int c) {
+      const auto finish = [&](int r) {
+        return fmaf(sums[4 * j + 2 * r + c] * params_.factor, scale_[r], widen(bias_[r]));
+      };
+      return narrow_pair<T>(finish(0), finish(1));
     });
   }
 
-  template <int kTokens>
-  __device__ __forceinline__ static void write(const Params& params, Place place, const TwoWords* rounded) {
-    Output(place).store<kTokens>(params.y, rounded);
-  }
-
  private:
-  using Output = OutputPlace<PairedOrder>;
-
   const Params& params_;
   float scale_[2];
   T bias_[2];
@@ -145,11 +129,9 @@ struct alignas(float2) WarpScales {
 template <class Weights, TileShape kTile>
 class StagedScales {
  public:
-  using Output = OutputPlace<typename Weights::Order>;
-
   __device__ __forceinline__ StagedScales(const BothScales& params, Place place) {
     const int lane = threadIdx.x % 32;
-    const int row = Output(place).clamped_row(params.y, lane % 2);
+    const int row = OutputPlace<kTile>(place).clamped_row(params.y, lane % 2);
     __pipeline_wait_prior(0);  // the copies for a tile that was handed over
     __syncwarp();
     if (lane % 4 < 2)
@@ -170,7 +152,17 @@ class StagedScales {
     __syncwarp();
   }
 
-  __device__ __forceinline__ static float row_scale(int r) { return scales().rows[threadIdx.x % 32 / 4][r]; }
+  /// Which of the thread's two rows its accumulators 4j + 2r + c belong to.
+  __device__ __forceinline__ static int row_of(int r) { return r ^ swapped(); }
+
+  /// The results of r = 0 and 1, packed, with the first row in the low half.
+  __device__ __forceinline__ static std::uint32_t in_row_order(std::uint32_t pair) {
+    return Weights::kSwapsUpperRows ? __byte_perm(pair, 0, 0x3210 ^ (0x2222 * swapped())) : pair;
+  }
+
+  __device__ __forceinline__ static float row_scale(int r) {
+    return scales().rows[threadIdx.x % 32 / 4][row_of(r)];
+  }
 
   __device__ __forceinline__ static float token_scale(int part, int j, int c) {
     const float* const first = scales().tokens + part * kTile.part_tokens();
@@ -179,6 +171,10 @@ class StagedScales {
   }
 
  private:
+  __device__ __forceinline__ static int swapped() {
+    return Weights::kSwapsUpperRows ? threadIdx.x % 32 / 16 : 0;
+  }
+
   __device__ static WarpScales<kTile>& scales() {
     __shared__ WarpScales<kTile> of_warp[kConsumerWarps];
     return of_warp[threadIdx.x / 32];
@@ -196,33 +192,30 @@ class BothScaledEpilogue : StagedScales<Weights, kTile> {
   __device__ __forceinline__ BothScaledEpilogue(const Params& params, Place place)
       : Scales(params, place), params_(params) {}
 
-  __device__ __forceinline__ void round(Place place, int part, const float* sums, TwoWords* rounded) const {
+  __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
     Scales::wait();
-    params_.y.dtype == DType::kFloat16 ? round_as<Float16>(place, part, sums, rounded)
-                                       : round_as<BFloat16>(place, part, sums, rounded);
-  }
-
-  template <int kTokens>
-  __device__ __forceinline__ static void write(const Params& params, Place place, const TwoWords* rounded) {
-    Output(place).template store<kTokens>(params.y, rounded);
+    params_.y.dtype == DType::kFloat16 ? store_as<Float16>(OutputPlace<kTile>(place, part), part, sums)
+                                       : store_as<BFloat16>(OutputPlace<kTile>(place, part), part, sums);
   }
 
  private:
-  using Output = typename Scales::Output;
-
   template <class T>
-  __device__ __forceinline__ void round_as(Place place, int part, const float* sums,
-                                           TwoWords* rounded) const {
+  __device__ __forceinline__ void store_as(OutputPlace<kTile> place, int part, const float* sums) const {
     float scale[2];
     float bias[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       scale[r] = Scales::row_scale(r);
-      bias[r] = params_.bias != nullptr ? widen(T{params_.bias[Output(place).clamped_row(params_.y, r)]}) : 0;
+      bias[r] = params_.bias != nullptr
+                    ? widen(T{params_.bias[place.clamped_row(params_.y, Scales::row_of(r))]})
+                    : 0;
     }
-    round_part<kTile>(rounded, Weights::Order::template round<T>, [&](int j, int r, int c) {
-      return fmaf(sums[4 * j + 2 * r + c] * Weights::kFactor * Scales::token_scale(part, j, c), scale[r],
-                  bias[r]);
+    place.store(params_.y, [&](int j, int c) {
+      const auto finish = [&](int r) {
+        return fmaf(sums[4 * j + 2 * r + c] * Weights::kFactor * Scales::token_scale(part, j, c), scale[r],
+                    bias[r]);
+      };
+      return Scales::in_row_order(narrow_pair<T>(finish(0), finish(1)));
     });
   }
 

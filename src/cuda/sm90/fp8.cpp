@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -33,6 +34,29 @@ TmaMatrix as_tma(const Fp8Matrix& matrix) {
           matrix.stride};
 }
 
+FirstWeights first_weights(const Choice& choice, const Fp8Product& product) {
+  constexpr std::int64_t kMostBytes = 6 << 20;  // what memory delivers while a quantizer works
+  constexpr std::int64_t kMostRunBytes = 512;
+  const Schedule& schedule = choice.schedule;
+  const TmaMatrix w = as_tma(product.w);
+  const bool starts_late = choice.shape().tokens > 128 && product.x.rows <= choice.shape().tokens;
+  const bool runs_are_alike =
+      schedule.workers == schedule.tiles() * schedule.sharers && schedule.steps % schedule.sharers == 0;
+  if (!starts_late || !runs_are_alike || product.has_tiled_weights() || product.x.is_sparse() ||
+      w.copy_bytes() > 0 || w.cols % 16 != 0)
+    return {};
+  const std::int64_t run_pitch =
+      schedule.steps / schedule.sharers * kStepCols / (product.w.is_sparse() ? 2 : 1);
+  const std::int64_t last_run = w.cols - ((schedule.sharers - 1) * run_pitch);
+  const std::int64_t affordable = kMostBytes / (w.rows * schedule.sharers) / 128 * 128;
+  return {.data = product.w.codes,
+          .row_pitch = w.stride,
+          .run_pitch = run_pitch,
+          .rows = static_cast<int>(w.rows),
+          .runs = schedule.sharers,
+          .bytes = static_cast<int>(std::min({kMostRunBytes, affordable, last_run}))};
+}
+
 template <class Weight4M3, class Weight5M2, Output kOutput>
 void launch_either(const Fp8Call& call) {
   const bool x_is_e4m3 = call.product.x.format == kFp8E4M3;
@@ -59,6 +83,14 @@ std::string fp8_name(const Gpu& gpu, const Fp8Product& product) {
   name += name_of(choice);
   if (choice.shape().promotion(math_of(product.accumulation)) == Promotion::kNever) name += "_fast";
   return product.hidden.form == Hidden::Form::kNone ? name : name + "_srelu";
+}
+
+QuantizerHints fp8_quantizer_hints(const Gpu& gpu, const Fp8Product& product) {
+  const Choice choice = choice_for(gpu, product);
+  // With fewer CTAs, or nearly all SMs taken, their places matter less than the spare blocks cost.
+  const bool places_matter = 2 * choice.ctas() > gpu.sm_count && 8 * choice.ctas() < 7 * gpu.sm_count;
+  return {.first_weights = first_weights(choice, product),
+          .fills_card = places_matter && product.x.rows <= choice.shape().tokens};
 }
 
 void fp8_product(const Gpu& gpu, cudaStream_t stream, const Fp8Product& product, std::byte* workspace) {

@@ -11,25 +11,23 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// The sums stay in the tensor cores. A stage is fetched while the wgmmas of the one before it run, and
-/// then too there is time to call `idle`.
-template <class Weights, class TokenCode, int kTokens, class Stages, class Idle>
-__device__ __forceinline__ void sum_in_tensor_cores(Stages& ring, int steps, float (&sums)[kTokens / 2],
-                                                    Idle idle) {
+/// The sums stay in the tensor cores. A stage is fetched while the wgmmas of the one before it run.
+template <class Weights, class TokenCode, int kTokens, class Stages>
+__device__ __forceinline__ void sum_in_tensor_cores(Stages& ring, int steps, float (&sums)[kTokens / 2]) {
   const typename Weights::Fetcher fetch{};
-  typename Weights::Half halves[2][2];
+  std::uint32_t fragments[2][2][Weights::kHalfRegisters];
   const auto step = [&]<int kSet, bool kFirst = false>() {
     const auto& stage = ring.take();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      fetch(stage.weights, half, halves[kSet][half]);
-      halves[kSet][half].settle();
+      fetch(stage.weights, half, fragments[kSet][half]);
+      pin(fragments[kSet][half]);
     }
     cute::warpgroup_arrive();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      halves[kSet][half].template multiply<TokenCode, kTokens>(sums, descriptor_of(stage.tokens) + 4 * half,
-                                                               true);
+      Weights::template multiply<TokenCode, kTokens>(sums, fragments[kSet][half],
+                                                     descriptor_of(stage.tokens) + 4 * half, true);
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
@@ -40,9 +38,7 @@ __device__ __forceinline__ void sum_in_tensor_cores(Stages& ring, int steps, flo
 #pragma unroll 1
   for (; steps > 2; steps -= 2) {
     step.template operator()<1>();
-    idle();
     step.template operator()<0>();
-    idle();
   }
   if (steps == 2) step.template operator()<1>();
   cute::warpgroup_wait<0>();
@@ -62,7 +58,7 @@ class Promoter {
   __device__ __forceinline__ void take() { stage_ = &ring_.take(); }
 
   /// The wgmmas that read this half's registers must have retired.
-  __device__ __forceinline__ void fetch(int half) { fetch_(stage_->weights, half, halves_[half]); }
+  __device__ __forceinline__ void fetch(int half) { fetch_(stage_->weights, half, fragments_[half]); }
 
   /// Issues half a step as a group of its own.
   __device__ __forceinline__ void multiply(int slice, int half, bool accumulate) {
@@ -80,7 +76,7 @@ class Promoter {
   }
 
   /// Before the first wgmma on a fetched half.
-  __device__ __forceinline__ void settle(int half) { halves_[half].settle(); }
+  __device__ __forceinline__ void settle(int half) { pin(fragments_[half]); }
 
   __device__ __forceinline__ void retire() {
     cute::warpgroup_wait<0>();
@@ -99,14 +95,14 @@ class Promoter {
 
   __device__ __forceinline__ void issue(int slice, int half, bool accumulate) {
     const std::uint32_t tokens = descriptor_of(stage_->tokens) + slice * kWidth * kStepCols / 16 + 4 * half;
-    halves_[half].template multiply<TokenCode, kWidth>(partial_, tokens, accumulate);
+    Weights::template multiply<TokenCode, kWidth>(partial_, fragments_[half], tokens, accumulate);
   }
 
   Stages& ring_;
   float (&sums_)[kTokens / 2];
   typename Weights::Fetcher fetch_;
   const typename Stages::Stage* stage_;
-  typename Weights::Half halves_[2];
+  std::uint32_t fragments_[2][Weights::kHalfRegisters];
   float partial_[kWidth / 2] = {};
 };
 

@@ -17,8 +17,7 @@ template <class Weights, class TokenCode, TileShape kShape, Promotion kPromotion
 struct Fp8Mainloop {
   static constexpr TileShape kTile = kShape;
   static constexpr int kStagesPerStep = 1;
-  static constexpr bool kLeavesRoom = kTile.tokens <= Weights::kMostTokensWithRoom;
-  static constexpr bool kDefersWrites = Weights::kInPlace && !kLeavesRoom;
+  static constexpr bool kLeavesRoom = kTile.tokens <= (Weights::kDecodes ? 32 : 128);
 
   struct Stage {
     std::uint8_t tokens[kTile.tokens][kStepCols];  // swizzled, so stages are multiples of 1024 bytes
@@ -41,11 +40,9 @@ struct Fp8Mainloop {
     return bytes + params.weights.load(place, step, stage.weights, barrier);
   }
 
-  template <class Idle>
-  __device__ __forceinline__ static void multiply(Stages& ring, int steps, float (&sums)[kTile.sums()],
-                                                  Idle idle) {
+  __device__ __forceinline__ static void multiply(Stages& ring, int steps, float (&sums)[kTile.sums()]) {
     if constexpr (kPromotion == Promotion::kNever) {
-      sum_in_tensor_cores<Weights, TokenCode, kTile.tokens>(ring, steps, sums, idle);
+      sum_in_tensor_cores<Weights, TokenCode, kTile.tokens>(ring, steps, sums);
     } else if constexpr (kPromotion == Promotion::kEveryStep) {
       promote_every_step<Weights, TokenCode, kTile.tokens>(ring, steps, sums);
     } else {

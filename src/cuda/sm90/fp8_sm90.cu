@@ -16,7 +16,7 @@ namespace {
 template <class Code>
 constexpr bool kIsSparse = std::is_same_v<Code, SparseE4M3> || std::is_same_v<Code, SparseE5M2>;
 
-template <class Code, Source kSource>
+template <class Code>
 auto weights_of(const Fp8Call& call) {
   const Fp8Matrix& w = call.product.w;
   const CacheHint hint = weight_hint(call.choice.schedule);
@@ -24,27 +24,23 @@ auto weights_of(const Fp8Call& call) {
     return WidenedFp6{.tiles{reinterpret_cast<const std::uint32_t*>(w.codes),
                              TileGrid(w.format.bits(), w.rows, w.cols), hint}};
   } else if constexpr (kIsSparse<Code>) {
-    using Rows = SparseRows<std::conditional_t<std::is_same_v<Code, SparseE4M3>, E4M3, E5M2>, kSource>;
+    using Rows = SparseRows<std::conditional_t<std::is_same_v<Code, SparseE4M3>, E4M3, E5M2>>;
     return Rows{.kept = {call.w.boxes(Rows::Kept::kBox), hint},
                 .meta = w.meta,
                 .meta_stride = w.meta_stride,
                 .bands = static_cast<int>(ceil_div<std::int64_t>(w.rows, kTileRows))};
   } else {
-    using Rows = DenseRows<Code, kSource>;
-    return Rows{{call.w.boxes(Rows::kBox), hint}};
+    return DenseRows<Code>{{call.w.boxes(DenseRows<Code>::kBox), hint}};
   }
 }
 
-template <class WeightCode, class TokenCode, Output kOutput, TileShape kTile, Promotion kPromotion>
-void launch_tile(const Fp8Call& call) {
-  constexpr Source kSource = kPromotion == Promotion::kNever ? Source::kShared : Source::kRegisters;
-  using Weights = decltype(weights_of<WeightCode, kSource>(call));
+template <class TokenCode, Output kOutput, TileShape kTile, Promotion kPromotion, class Weights>
+void launch_tile(const Fp8Call& call, const Weights& weights) {
   const auto launch = [&]<template <class, TileShape> class Epilogue>(
                           const typename Epilogue<Weights, kTile>::Params& epilogue) {
     launch_gemm<Gemm<Fp8Mainloop<Weights, TokenCode, kTile, kPromotion>, Epilogue<Weights, kTile>>>(
         call.gpu, call.stream,
-        {.mainloop = {.tokens = {call.x.boxes(Tokens<kTile>::kBox)},
-                      .weights = weights_of<WeightCode, kSource>(call)},
+        {.mainloop = {.tokens = {call.x.boxes(Tokens<kTile>::kBox)}, .weights = weights},
          .epilogue = epilogue,
          .schedule = call.choice.schedule,
          .scratch = call.scratch});
@@ -75,11 +71,12 @@ void launch_fp8(const Fp8Call& call) {
   constexpr Sparse kSparse = !kIsSparse<WeightCode>        ? Sparse::kNeither
                              : kOutput == Output::kSwapped ? Sparse::kActivations
                                                            : Sparse::kWeights;
+  const auto weights = weights_of<WeightCode>(call);
   visit_tile(call.choice, [&]<TileShape kTile>() {
     const auto launch_if = [&]<Math kMath>() {
       if constexpr (is_compiled(kTile, kMath, kBits, kSparse)) {
         if (math_of(call.product.accumulation) == kMath)
-          launch_tile<WeightCode, TokenCode, kOutput, kTile, kTile.promotion(kMath)>(call);
+          launch_tile<TokenCode, kOutput, kTile, kTile.promotion(kMath)>(call, weights);
       }
     };
     launch_if.template operator()<Math::kFastFp8>();

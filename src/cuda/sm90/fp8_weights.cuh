@@ -1,95 +1,58 @@
-// The dense kinds of weights that FP8 tensor cores get. A kind has:
-//
-//   Part, load, prefetch   a step's columns in a stage, and where they come from
-//   Half                   half of those columns as wgmma takes them, with `settle` and `multiply`
-//   Fetcher                makes a Half of a Part
-//   Order                  see row_order.cuh
-//   kFactor                a power of two that the sums lack
-//   kInPlace               whether wgmma reads the stage itself, so that a Half takes next to no registers
-//   kMostTokensWithRoom    the widest tile whose registers leave room for a quantizer
+// The dense kinds of weights that FP8 tensor cores get: where a step's 128 columns come from, how each half
+// of them reaches the registers, and how that half is multiplied.
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "cuda/fragments.cuh"
 #include "cuda/sm90/operands.cuh"
-#include "cuda/sm90/row_order.cuh"
 #include "formats/fp8_order.hpp"
 
 namespace hemibit::cuda::sm90 {
 
-/// Where wgmma finds row-major weights. Reading them in place saves registers and energy. Sums that are
-/// promoted use each weight for two slices of the tokens, and narrow tiles wait for memory anyway.
-enum class Source : std::uint8_t { kRegisters, kShared };
-
-/// What the kinds of row-major weights have in common.
-template <Source kSource>
-struct RowMajorKind {
-  static constexpr bool kInPlace = kSource == Source::kShared;
-  static constexpr float kFactor = 1;
-  static constexpr int kMostTokensWithRoom = 128;
-  using Order = std::conditional_t<kInPlace, NaturalOrder, SwappedPairOrder>;
-
-  /// The CTA's row that this warp gives the instruction as its row i % 16.
-  __device__ __forceinline__ static int row_of(int i) {
-    return threadIdx.x / 32 * 16 + Order::summed_row(i % 8, i / 8 % 2);
-  }
-};
-
 /// Half a step is two wgmmas.
 template <class Code>
-struct DenseFragments {
-  std::uint32_t codes[8];
-
-  /// Before the first wgmma on it.
-  __device__ __forceinline__ void settle() { pin(codes); }
+struct DenseHalves {
+  static constexpr int kHalfRegisters = 8;
 
   template <class TokenCode, int kWidth>
-  __device__ __forceinline__ void multiply(float* sums, std::uint32_t tokens, bool accumulate) const {
-    wgmma<Mma<Code, TokenCode, kWidth>>(sums, codes, tokens, accumulate);
-    wgmma<Mma<Code, TokenCode, kWidth>>(sums, codes + 4, tokens + 2);
+  __device__ __forceinline__ static void multiply(float* sums, const std::uint32_t* half,
+                                                  std::uint32_t tokens, bool accumulate) {
+    wgmma<RegisterMma<Code, TokenCode, kWidth>>(sums, half, tokens, accumulate);
+    wgmma<RegisterMma<Code, TokenCode, kWidth>>(sums, half + 4, tokens + 2);
   }
 };
 
-template <class Code>
-struct DenseInPlace {
-  std::uint32_t descriptor;
-
-  __device__ __forceinline__ void settle() {}
-
-  template <class TokenCode, int kWidth>
-  __device__ __forceinline__ void multiply(float* sums, std::uint32_t tokens, bool accumulate) const {
-    wgmma<Mma<Code, TokenCode, kWidth>>(sums, swizzled(descriptor), tokens, accumulate);
-    wgmma<Mma<Code, TokenCode, kWidth>>(sums, swizzled(descriptor + 2), tokens + 2);
-  }
-};
+/// The CTA's row that this warp gives the instruction as its row i % 16.
+///
+/// The epilogue wants a thread's two rows to be neighbours. But rows 0, 2, .. 14 lie in only half of the
+/// swizzle's banks, so the upper half of a warp takes its odd row first.
+__device__ __forceinline__ int fragment_row(int i) {
+  return threadIdx.x / 32 * 16 + i % 8 * 2 + ((i / 8 ^ i / 4) & 1);
+}
 
 /// Row-major FP8.
-template <class Code, Source kSource>
-struct DenseRows : RowMajorWeights<kStepCols>, RowMajorKind<kSource> {
-  using Kind = RowMajorKind<kSource>;
+template <class Code>
+struct DenseRows : RowMajorWeights<kStepCols>, DenseHalves<Code> {
   using Part = Codes;
-  using Half = std::conditional_t<Kind::kInPlace, DenseInPlace<Code>, DenseFragments<Code>>;
+  static constexpr float kFactor = 1;
+  static constexpr bool kDecodes = false;
+  static constexpr bool kSwapsUpperRows = true;  // see fragment_row
 
   class Fetcher {
    public:
     /// Lanes 8j .. 8j + 7 name the rows of register j: its thread's row j % 2, and 16 bytes j / 2 of the 32.
     __device__ __forceinline__ Fetcher() {
       const int lane = threadIdx.x % 32;
-      const int row = Kind::row_of(lane);
-      offset_ = Kind::kInPlace ? band_offset() : opaque(row * kStepCols + (lane / 16 ^ row % 8) * 16);
+      const int row = fragment_row(lane);
+      offset_ = opaque(row * kStepCols + (lane / 16 ^ row % 8) * 16);
     }
 
-    __device__ __forceinline__ void operator()(const Part& part, int half, Half& out) const {
-      if constexpr (Kind::kInPlace) {
-        out.descriptor = descriptor_of(part) + offset_ + 4 * half;
-      } else {
-        const std::uint32_t first = cute::cast_smem_ptr_to_uint(part) + offset_;
+    __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
+      const std::uint32_t first = cute::cast_smem_ptr_to_uint(part) + offset_;
 #pragma unroll
-        for (int i = 0; i < 2; ++i)
-          ldmatrix_x4(first ^ (64 * half + 32 * i), out.codes + 4 * i);  // XOR, as the swizzle is
-      }
+      for (int i = 0; i < 2; ++i)
+        ldmatrix_x4(first ^ (64 * half + 32 * i), out + 4 * i);  // XOR, as the swizzle is
     }
 
    private:
@@ -98,13 +61,11 @@ struct DenseRows : RowMajorWeights<kStepCols>, RowMajorKind<kSource> {
 };
 
 /// e3m2 in tiles, widened exactly to e5m2. The tokens' columns must be in the order of formats/fp8_order.hpp.
-struct WidenedFp6 {
+struct WidenedFp6 : DenseHalves<E5M2> {
   using Part = std::uint32_t[kConsumers][kBandTileMultiple][tile_words(Fp6Widener::kBits)];
-  using Half = DenseFragments<E5M2>;
-  using Order = PairedOrder;
   static constexpr float kFactor = 1 << Fp6Widener::kDeficit;
-  static constexpr bool kInPlace = false;
-  static constexpr int kMostTokensWithRoom = 32;
+  static constexpr bool kDecodes = true;
+  static constexpr bool kSwapsUpperRows = false;
 
   TiledWeights<Fp6Widener::kBits> tiles;
 
@@ -115,10 +76,10 @@ struct WidenedFp6 {
   __device__ __forceinline__ void prefetch(Place place, int step) const { tiles.prefetch(place, step); }
 
   struct Fetcher {
-    __device__ __forceinline__ void operator()(const Part& part, int half, Half& out) const {
+    __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
       std::uint32_t words[Fp6Widener::kBits];
       load_words(part[threadIdx.x / kTileThreads][half], threadIdx.x % kTileThreads, words);
-      Fp6Widener::widen(words, out.codes);
+      Fp6Widener::widen(words, out);
     }
   };
 };

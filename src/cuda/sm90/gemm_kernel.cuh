@@ -5,21 +5,18 @@
 //
 //   Mainloop: kTile, Stages (a Ring), kStagesPerStep
 //             kLeavesRoom                                 in the registers, for a quantizer on the same SM
-//             kDefersWrites                               see tile_writer.cuh
 //             Params                                      with `tokens`, and weights.prefetch(place, step)
 //             load(params, place, index, stage, barrier)  returns the bytes that will arrive
-//             multiply(ring, steps, sums, idle)           takes and releases the stages of `steps` steps
+//             multiply(ring, steps, sums)                 takes and releases the stages of `steps` steps
 //   Epilogue: Params
 //             Epilogue(params, place)                     runs before the mainloop, to hide its own loads
-//             round(place, part, sums, rounded)           from the sums of one part of the tile to 16 bits
-//             write<tokens>(params, place, rounded)
+//             store(place, part, sums)                    of one part of the tile
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <mutex>
-#include <type_traits>
 
 #include "cuda/dependent_launch.cuh"
 #include "cuda/sm90/cluster_sums.cuh"
@@ -28,7 +25,6 @@
 #include "cuda/sm90/ring.cuh"
 #include "cuda/sm90/schedule.hpp"
 #include "cuda/sm90/tile.hpp"
-#include "cuda/sm90/tile_writer.cuh"
 
 namespace hemibit::cuda::sm90 {
 
@@ -36,8 +32,6 @@ template <class Mainloop, class Epilogue>
 struct Gemm {
   static constexpr TileShape kTile = Mainloop::kTile;
   using Stages = typename Mainloop::Stages;
-  using Writer = std::conditional_t<Mainloop::kDefersWrites, DeferringWriter<Epilogue, kTile>,
-                                    PromptWriter<Epilogue, kTile>>;
 
   /// Wide tiles need more than an even share of the registers, which only a whole warpgroup can give up.
   static constexpr bool kMovesRegisters = kTile.sums() > 32;
@@ -101,7 +95,6 @@ struct Gemm {
   __device__ __forceinline__ static void consume(const Params& params, Stages ring, std::byte* shared) {
     Cursor cursor(params.schedule, cluster());
     const Segment& segment = cursor.segment();
-    Writer writer(params.epilogue);
     wait_for_predecessor();
     do {
       const Epilogue epilogue(params.epilogue, place_of(segment));
@@ -109,8 +102,7 @@ struct Gemm {
       const int steps = uniform(segment.end - segment.begin);
       ring.make_uniform();
       set_aside(cursor);
-      Mainloop::multiply(ring, steps, sums, [&] { writer.write_some(); });
-      writer.write_all();
+      Mainloop::multiply(ring, steps, sums);
       take_back(cursor);
       int part = 0;
       int end_part = kTile.parts();
@@ -125,9 +117,12 @@ struct Gemm {
         partial_sums(params, cursor).hand_over(segment.slot, sums);
         continue;
       }
-      writer.take(epilogue, place_of(segment), part, end_part, sums);
+#pragma unroll 1
+      for (; part < end_part; ++part) {
+        epilogue.store(place_of(segment), part, sums);
+        next_part<kTile>(sums);
+      }
     } while (uniform(take_back(cursor).advance(params.schedule)));
-    writer.write_all();
   }
 
   /// Wide mainloops and epilogues need nearly every register, so the cursor waits in shared memory.

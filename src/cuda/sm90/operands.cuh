@@ -87,11 +87,6 @@ struct RowMajorWeights {
     const Box<kCtaRows> box(maps, place.band * kTileRows);
     cp_async_bulk_prefetch_tensor_l2(box.map, step * kBytes, box.row, hint);
   }
-
-  /// What takes the descriptor of a stage's codes to this consumer's band.
-  __device__ __forceinline__ static int band_offset() {
-    return uniform(threadIdx.x / kTileThreads) * (kTileRows * kBytes / 16);
-  }
 };
 
 /// Weights in tiles (formats/tiles.hpp), which are contiguous and need no tensor map.

@@ -113,71 +113,52 @@ __device__ __forceinline__ std::uint32_t descriptor_of(const void* shared) {
   return (cute::cast_smem_ptr_to_uint(shared) & 0x3FFFF) / 16;
 }
 
-/// The whole descriptor, for rows of 128 or 64 bytes in the swizzle of that width.
-template <int kRowBytes = 128>
+/// The whole descriptor, for rows of 128 bytes in the 128-byte swizzle.
 __device__ __forceinline__ std::uint64_t swizzled(std::uint32_t descriptor) {
-  constexpr std::uint64_t kEightRows = std::uint64_t{8 * kRowBytes / 16} << 32;
-  constexpr std::uint64_t kSwizzle = std::uint64_t{128 / kRowBytes} << 62;
-  return kSwizzle | kEightRows | descriptor;
+  constexpr std::uint64_t kEightRows = std::uint64_t{8 * 128 / 16} << 32;
+  constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
+  return kSwizzle128 | kEightRows | descriptor;
 }
 
 #define HEMIBIT_FOR_EACH_WIDTH(F) F(8) F(16) F(32) F(64) F(96) F(128) F(192) F(256)
-#define HEMIBIT_FOR_EACH_FP8_PAIR(F, width) \
-  F(E4M3, E4M3, width) F(E4M3, E5M2, width) F(E5M2, E4M3, width) F(E5M2, E5M2, width)
 
-/// The wgmmas of 64 rows by kWidth columns, 32 bytes deep, by where their A operand comes from.
+/// The wgmma of 64 rows by kWidth columns, 32 bytes deep, whose A operand comes from registers.
 template <class A, class B, int kWidth>
-struct Mma;
+struct RegisterMma;
 
-#define HEMIBIT_HALF_MMA(T, name, width)                                                        \
-  template <>                                                                                   \
-  struct Mma<T, T, width> {                                                                     \
-    using FromRegisters =                                                                       \
-        cute::SM90::GMMA::MMA_64x##width##x16_F32##name##name##_RS<cute::SM90::GMMA::Major::K,  \
-                                                                   cute::SM90::GMMA::Major::K>; \
-  };
-#define HEMIBIT_FP8_MMA(A, B, width)                                                 \
-  template <>                                                                        \
-  struct Mma<A, B, width> {                                                          \
-    using FromRegisters = cute::SM90::GMMA::MMA_64x##width##x32_F32##A##B##_RS_TN<>; \
-    using FromShared = cute::SM90::GMMA::MMA_64x##width##x32_F32##A##B##_SS_TN<>;    \
-  };
+#define HEMIBIT_MMA(A, B, width, ...) \
+  template <>                         \
+  struct RegisterMma<A, B, width> : cute::SM90::GMMA::__VA_ARGS__ {};
+#define HEMIBIT_HALF_MMA(T, name, width) \
+  HEMIBIT_MMA(                           \
+      T, T, width,                       \
+      MMA_64x##width##x16_F32##name##name##_RS<cute::SM90::GMMA::Major::K, cute::SM90::GMMA::Major::K>)
+#define HEMIBIT_FP8_MMA(A, B, width) HEMIBIT_MMA(A, B, width, MMA_64x##width##x32_F32##A##B##_RS_TN<>)
 #define HEMIBIT_MMAS(width)               \
   HEMIBIT_HALF_MMA(Float16, F16, width)   \
   HEMIBIT_HALF_MMA(BFloat16, BF16, width) \
-  HEMIBIT_FOR_EACH_FP8_PAIR(HEMIBIT_FP8_MMA, width)
+  HEMIBIT_FP8_MMA(E4M3, E4M3, width)      \
+  HEMIBIT_FP8_MMA(E4M3, E5M2, width)      \
+  HEMIBIT_FP8_MMA(E5M2, E4M3, width)      \
+  HEMIBIT_FP8_MMA(E5M2, E5M2, width)
 HEMIBIT_FOR_EACH_WIDTH(HEMIBIT_MMAS)
 #undef HEMIBIT_MMAS
 #undef HEMIBIT_FP8_MMA
 #undef HEMIBIT_HALF_MMA
+#undef HEMIBIT_MMA
 
-/// Calls `fma(scale, d[0], d[1], ..)` with as many sums as the wrapper Instruction takes.
-template <class Instruction, class Fma>
-__device__ __forceinline__ void with_sums(float* d, bool accumulate, Fma fma) {
+template <class Mma, std::size_t... kIndex>
+__device__ __forceinline__ void spread_wgmma(float* d, const std::uint32_t* a, std::uint32_t b,
+                                             bool accumulate, std::index_sequence<kIndex...>) {
   using cute::SM90::GMMA::ScaleOut;
-  [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
-    fma(accumulate ? ScaleOut::One : ScaleOut::Zero, d[kIndex]...);
-  }(std::make_index_sequence<std::extent_v<typename Instruction::CRegisters>>{});
+  Mma::fma(a[0], a[1], a[2], a[3], swizzled(b), d[kIndex]..., accumulate ? ScaleOut::One : ScaleOut::Zero);
 }
 
-/// d = a * b^T, plus d if `accumulate`. `meta` is the metadata register of a sparse a.
-template <class Kind, class... Meta>
+/// d = a * b^T, plus d if `accumulate`.
+template <class Mma>
 __device__ __forceinline__ void wgmma(float* d, const std::uint32_t* a, std::uint32_t b,
-                                      bool accumulate = true, Meta... meta) {
-  using Instruction = typename Kind::FromRegisters;
-  with_sums<Instruction>(d, accumulate, [&](auto scale, auto&... sums) {
-    Instruction::fma(a[0], a[1], a[2], a[3], swizzled(b), sums..., meta..., scale);
-  });
-}
-
-/// The same for an `a` in shared memory, by its whole descriptor.
-template <class Kind, class... Meta>
-__device__ __forceinline__ void wgmma(float* d, std::uint64_t a, std::uint32_t b, bool accumulate = true,
-                                      Meta... meta) {
-  using Instruction = typename Kind::FromShared;
-  with_sums<Instruction>(d, accumulate, [&](auto scale, auto&... sums) {
-    Instruction::fma(a, swizzled(b), sums..., meta..., scale);
-  });
+                                      bool accumulate = true) {
+  spread_wgmma<Mma>(d, a, b, accumulate, std::make_index_sequence<std::extent_v<typename Mma::CRegisters>>{});
 }
 
 /// Stops the compiler from moving accesses to these registers across a wgmma fence or wait.

@@ -12,6 +12,10 @@ namespace hemibit::cuda::sm90 {
 /// A CTA can have 227 KiB of shared memory, and the skeleton takes one.
 inline constexpr int kMaxSharedBytes = 226 * 1024;
 
+/// One lane frees a stage for its warp. compute-sanitizer's racecheck does not carry the order of the other
+/// lanes' loads over to the next bulk copy, so in a build for it every lane does.
+inline constexpr bool kEveryLaneReleases = HEMIBIT_RACECHECK;
+
 /// As many stages as fit beside kSpareBytes, up to kMaxStages. In a cluster a stage is filled by all its
 /// CTAs, so it is empty once the consumers of all of them are done with it.
 template <class Contents, int kMaxStages, int kCluster, int kSpareBytes = 0>
@@ -35,7 +39,7 @@ class Ring {
   __device__ static void initialise(Storage& storage) {
     for (int i = 0; i < kStages; ++i) {
       storage.full[i].init(1);
-      storage.empty[i].init(kConsumerWarps * kCluster);
+      storage.empty[i].init(kConsumerWarps * kCluster * (kEveryLaneReleases ? 32 : 1));
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -75,8 +79,11 @@ class Ring {
   /// Consumer: frees the stage that was taken `age` takes ago, the latest being 1.
   __device__ __forceinline__ void release(int age) {
     const Empty& empty = storage_->empty[index_ >= age ? index_ - age : index_ - age + kStages];
-    __syncwarp();  // one lane answers for the loads of all
-    if constexpr (kCluster > 1) {
+    __syncwarp();
+    if constexpr (kEveryLaneReleases) {
+      empty.arrive();
+      for (int other = 1; other < kCluster; ++other) empty.arrive(cute::block_rank_in_cluster() ^ other);
+    } else if constexpr (kCluster > 1) {
       const unsigned lane = threadIdx.x % 32;
       empty.arrive(lane, lane < kCluster);
     } else if (cute::elect_one_sync()) {

@@ -9,64 +9,37 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "cuda/sm90/fp8_weights.cuh"
 #include "formats/sparse.hpp"
 
 namespace hemibit::cuda::sm90 {
 
-/// The wgmmas of 64 sparse rows by kWidth columns, 64 deep.
+/// The wgmma of 64 sparse rows by kWidth columns, 64 deep, whose A operand comes from registers.
 template <class A, class B, int kWidth>
 struct SparseMma;
 
-#define HEMIBIT_MMA(A, B, width)                                                              \
-  template <>                                                                                 \
-  struct SparseMma<A, B, width> {                                                             \
-    using FromRegisters = cute::SM90::GMMA::SPARSE::GMMA_64x##width##x64_F32##A##B##_RS_TN<>; \
-    using FromShared = cute::SM90::GMMA::SPARSE::GMMA_64x##width##x64_F32##A##B##_SS_TN<>;    \
-  };
-#define HEMIBIT_MMAS(width) HEMIBIT_FOR_EACH_FP8_PAIR(HEMIBIT_MMA, width)
+#define HEMIBIT_MMA(A, B, width) \
+  template <>                    \
+  struct SparseMma<A, B, width> : cute::SM90::GMMA::SPARSE::GMMA_64x##width##x64_F32##A##B##_RS_TN<> {};
+#define HEMIBIT_MMAS(width)      \
+  HEMIBIT_MMA(E4M3, E4M3, width) \
+  HEMIBIT_MMA(E4M3, E5M2, width) \
+  HEMIBIT_MMA(E5M2, E4M3, width) \
+  HEMIBIT_MMA(E5M2, E5M2, width)
 HEMIBIT_FOR_EACH_WIDTH(HEMIBIT_MMAS)
 #undef HEMIBIT_MMAS
 #undef HEMIBIT_MMA
 
-inline constexpr int kKeptStepCols = kStepCols / 2;
-
 template <class Code>
-struct SparseFragments {
-  std::uint32_t codes[4];
-  std::uint32_t meta[1];
-
-  __device__ __forceinline__ void settle() {
-    pin(codes);
-    pin(meta);
-  }
-
-  template <class TokenCode, int kWidth>
-  __device__ __forceinline__ void multiply(float* sums, std::uint32_t tokens, bool accumulate) const {
-    wgmma<SparseMma<Code, TokenCode, kWidth>>(sums, codes, tokens, accumulate, meta[0]);
-  }
-};
-
-template <class Code>
-struct SparseInPlace {
-  std::uint32_t descriptor;
-  std::uint32_t meta[1];
-
-  __device__ __forceinline__ void settle() { pin(meta); }
-
-  template <class TokenCode, int kWidth>
-  __device__ __forceinline__ void multiply(float* sums, std::uint32_t tokens, bool accumulate) const {
-    wgmma<SparseMma<Code, TokenCode, kWidth>>(sums, swizzled<kKeptStepCols>(descriptor), tokens, accumulate,
-                                              meta[0]);
-  }
-};
-
-template <class Code, Source kSource>
-struct SparseRows : RowMajorKind<kSource> {
-  using Kind = RowMajorKind<kSource>;
-  using Kept = RowMajorWeights<kKeptStepCols>;
-  using Half = std::conditional_t<Kind::kInPlace, SparseInPlace<Code>, SparseFragments<Code>>;
+struct SparseRows {
+  static constexpr float kFactor = 1;
+  static constexpr bool kDecodes = false;
+  static constexpr bool kSwapsUpperRows = true;  // the 64-byte swizzle needs it as the 128-byte one does
+  static constexpr int kHalfRegisters = 5;       // four of codes, and the metadata
+  static constexpr int kRowBytes = kStepCols / 2;
+  using Kept = RowMajorWeights<kRowBytes>;
 
   struct Part {
     Kept::Codes codes;
@@ -99,27 +72,33 @@ struct SparseRows : RowMajorKind<kSource> {
    public:
     __device__ __forceinline__ Fetcher() {
       const int lane = threadIdx.x % 32;
-      const int row = Kind::row_of(lane);
-      const int swizzled_offset = row * kKeptStepCols + (lane / 16 ^ row / 2 % 4) * 16;
-      codes_ = Kind::kInPlace ? Kept::band_offset() : opaque(swizzled_offset);
-      meta_ = opaque(Kind::row_of(lane / 4 + lane % 2 * 8) * SparseGrid::kRowBytes + lane % 4 / 2 * 4);
+      const int row = fragment_row(lane);
+      codes_ = opaque(row * kRowBytes + (lane / 16 ^ row / 2 % 4) * 16);  // as the swizzle has it
+      meta_ = opaque(fragment_row(lane / 4 + lane % 2 * 8) * SparseGrid::kRowBytes + lane % 4 / 2 * 4);
     }
 
-    __device__ __forceinline__ void operator()(const Part& part, int half, Half& out) const {
-      if constexpr (Kind::kInPlace) {
-        out.descriptor = descriptor_of(part.codes) + codes_ + 2 * half;
-      } else {
-        ldmatrix_x4((cute::cast_smem_ptr_to_uint(part.codes) + codes_) ^ (32 * half), out.codes);
-      }
+    __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
+      ldmatrix_x4((cute::cast_smem_ptr_to_uint(part.codes) + codes_) ^ (32 * half), out);
       // Metadata can come from anywhere, and its padding from nowhere.
       const auto* const words = reinterpret_cast<const std::byte*>(part.meta) + meta_;
-      out.meta[0] = defined_nibbles(reinterpret_cast<const std::uint32_t*>(words)[2 * half]);
+      out[4] = defined_nibbles(reinterpret_cast<const std::uint32_t*>(words)[2 * half]);
     }
 
    private:
     int codes_;
     int meta_;
   };
+
+  template <class TokenCode, int kWidth>
+  __device__ __forceinline__ static void multiply(float* sums, const std::uint32_t* half,
+                                                  std::uint32_t tokens, bool accumulate) {
+    [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+      using cute::SM90::GMMA::ScaleOut;
+      SparseMma<Code, TokenCode, kWidth>::fma(half[0], half[1], half[2], half[3], swizzled(tokens),
+                                              sums[kIndex]..., half[4],
+                                              accumulate ? ScaleOut::One : ScaleOut::Zero);
+    }(std::make_index_sequence<kWidth / 2>{});
+  }
 
  private:
   static constexpr int kBandBytes = kTileRows * SparseGrid::kRowBytes;

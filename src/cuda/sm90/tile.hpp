@@ -54,8 +54,6 @@ struct Place {
   int band;
   int token;
   int rank;  ///< in its cluster
-
-  [[nodiscard]] HEMIBIT_HD constexpr Place after(int tokens) const { return {band, token + tokens, rank}; }
 };
 
 /// Where split tiles meet.

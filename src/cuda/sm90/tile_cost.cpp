@@ -28,12 +28,12 @@ struct StepCost {
   double power_per_token;  ///< this one is shared out among all SMs, idle ones too
 };
 
-constexpr StepCost kDecodeStep{{0.268, 0.00214}, 0.00411, 0.00183};
-constexpr StepCost kFp8Step{{0.182, 0.000946}, 0.00223, 0.00249};
-constexpr StepCost kWidenStep{{0.304, 0.000289}, 0.00218, 0.00193};
-constexpr StepCost kSparseStep{{0.169, 0.000165}, 0.00121, 0.001};
-constexpr double kMulticastSlowdown = 1.08;  // two CTAs wait for each other's consumers
-constexpr double kMulticastStart = 1.42;
+constexpr StepCost kDecodeStep{{0.267, 0.00215}, 0.0041, 0.00195};
+constexpr StepCost kFp8Step{{0.185, 0.000388}, 0.00209, 0.00217};
+constexpr StepCost kWidenStep{{0.281, 0.000381}, 0.00215, 0.00168};
+constexpr StepCost kSparseStep{{0.157, 0.000153}, 0.00119, 0.000647};
+constexpr double kMulticastSlowdown = 1.04;  // two CTAs wait for each other's consumers
+constexpr double kMulticastStart = 1.45;
 
 /// What depends on the kernels around this one: another product, or a quantizer.
 struct Surroundings {
@@ -45,39 +45,38 @@ struct Surroundings {
   double no_room_for_clusters;
 };
 
-constexpr Surroundings kBetweenProducts{.hand_over = {0.308, 0.00794},
-                                        .merge = {0.0925, 0.0055},
-                                        .cta = 0.00615,
-                                        .no_room = 0.183,
-                                        .no_prefetch = 0.0285,
-                                        .no_room_for_clusters = 0.164};
-constexpr Surroundings kAfterQuantizer{.hand_over = {0.631, 0.00794},
-                                       .merge = {0.0843, 0.00362},
-                                       .cta = 0.000817,
-                                       .no_room = 0.0319,
-                                       .no_prefetch = 0.0937,
-                                       .no_room_for_clusters = 0.431};
+constexpr Surroundings kBetweenProducts{.hand_over = {0.366, 0.00871},
+                                        .merge = {0.12, 0.00457},
+                                        .cta = 0.00428,
+                                        .no_room = 0.279,
+                                        .no_prefetch = 0.0165,
+                                        .no_room_for_clusters = 0.222};
+constexpr Surroundings kAfterQuantizer{.hand_over = {0.563, 0.00871},
+                                       .merge = {0.0178, 0.00508},
+                                       .cta = 0.000624,
+                                       .no_room = 0.0503,
+                                       .no_prefetch = 0.0227,
+                                       .no_room_for_clusters = 0.0454};
 constexpr double kLongestPrefetch = 6;
 
 // Bytes a microsecond.
-constexpr double kMemoryRate = 3.41e6;
-constexpr double kL2Rate = 1.16e7;
-constexpr double kL2RateOfOneSm = 2.67e5;
-constexpr double kMemoryRateOfOneSm = 1.29e5;
+constexpr double kMemoryRate = 3.28e6;
+constexpr double kL2Rate = 1.09e7;
+constexpr double kL2RateOfOneSm = 2.22e5;
+constexpr double kMemoryRateOfOneSm = 8.91e4;
 constexpr double kL2Bytes = 50e6;
-constexpr double kWeightsReadAgain = 0.185;
+constexpr double kWeightsReadAgain = 0.189;
 
 // Workers at different places along K share less in L2, and the less the more of it the tokens fill.
-constexpr double kOutOfStepLoss = 0.0182;
-constexpr double kOutOfStepLossPerByte = 3.85e-9;
+constexpr double kOutOfStepLoss = 0.00999;
+constexpr double kOutOfStepLossPerByte = 4.61e-9;
 
-constexpr double kStorePerToken = 0.0121;
-constexpr double kDeferredStoreShare = 0.5;
-constexpr double kNextTile = 0.659;
-constexpr double kHelpedHandOverShare = 0.929;
-constexpr Cost kCollectPeer{0.121, 0.006};
-constexpr Cost kSecondSegment{0.365, 0.00421};
-constexpr double kSeveralNarrowTiles = 0.0848;
+constexpr double kStorePerToken = 0.013;
+constexpr double kNextTile = 0.676;
+constexpr double kHelpedHandOverShare = 0.803;
+constexpr Cost kCollectPeer{0.128, 0.00506};
+constexpr Cost kSecondSegment{0.303, 0.00533};
+constexpr double kSeveralNarrowTiles = 0.227;
 
 /// Limits overlap, but not perfectly when they are close.
 double overlapped(std::initializer_list<double> limits) {
@@ -149,11 +148,8 @@ class Estimate {
   }
 
   [[nodiscard]] double stores() const {
-    const double one = kStorePerToken * tile_.tokens;
-    const bool row_major = problem_.bits == 8 || problem_.sparse != Sparse::kNeither;
-    const bool deferred = problem_.math == Math::kFastFp8 && row_major && tile_.tokens > 128;
-    const int earlier_tiles = s_.whole_waves() + ceil_div(s_.split_tiles, s_.workers) - 1;
-    return one + (earlier_tiles * (kNextTile + (deferred ? kDeferredStoreShare * one : one)));
+    const int tiles = s_.whole_waves() + ceil_div(s_.split_tiles, s_.workers);
+    return (tiles * kStorePerToken * tile_.tokens) + ((tiles - 1) * kNextTile);
   }
 
   /// Of split tiles.
