@@ -97,7 +97,8 @@ def read_a_table(device, row_format, dtype):
     x = torch.randn(5, 64, device=device, dtype=DTYPES[dtype])
     q = ops.quantize_table(x, row_format)
     ops.table_errors(x, q, row_format)
-    ops.dequantize_table_out(q, row_format, dtype, laid_out(x, offset=1))
+    restored = ops.dequantize_table(q, row_format, dtype)
+    ops.dequantize_table_out(q, row_format, dtype, laid_out(restored, offset=1))
     for table in (q, laid_out(q, offset=1)):
         ops.embedding(table, row_format, indices, dtype)
         ops.embedding_bag(table, row_format, indices, indices[::2].contiguous(), dtype, None, True, False, -1)

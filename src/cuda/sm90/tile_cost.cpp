@@ -77,6 +77,7 @@ constexpr double kHelpedHandOverShare = 0.803;
 constexpr Cost kCollectPeer{0.128, 0.00506};
 constexpr Cost kSecondSegment{0.303, 0.00533};
 constexpr double kSeveralNarrowTiles = 0.227;
+constexpr double kCrowdOfNarrowestTiles = 0.5;
 
 /// Limits overlap, but not perfectly when they are close.
 double overlapped(std::initializer_list<double> limits) {
@@ -100,8 +101,8 @@ class Estimate {
         tokens_bytes_(token_bytes_ * static_cast<double>(problem.m) / token_tiles_) {}
 
   [[nodiscard]] double microseconds() const {
-    return mainloop() + stores() + settling() + crowding() + (tile_.cluster > 1 ? kMulticastStart : 0) +
-           (token_tiles_ > 1 && tile_.tokens < 128 ? kSeveralNarrowTiles : 0);
+    return mainloop() + stores() + settling() + crowding() + narrow_tiles() +
+           (tile_.cluster > 1 ? kMulticastStart : 0);
   }
 
  private:
@@ -172,6 +173,12 @@ class Estimate {
     if (s_.sharers > 2 && 2 * ctas_ > sms_for_clusters(sm_count_, s_.sharers))
       cost += around_.no_room_for_clusters;
     return cost;
+  }
+
+  /// Of cutting the tokens into several tiles where a wider one would hold them.
+  [[nodiscard]] double narrow_tiles() const {
+    if (token_tiles_ == 1 || tile_.tokens >= 128) return 0;
+    return kSeveralNarrowTiles + (tile_.tokens <= 16 && 2 * ctas_ > sm_count_ ? kCrowdOfNarrowestTiles : 0);
   }
 
   Problem problem_;
