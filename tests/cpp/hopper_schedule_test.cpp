@@ -155,13 +155,22 @@ TEST(HopperTileChoice, ChoicesAreSoundAndReachEveryTile) {
     expect_sound(schedule);
     tiles.insert(choice.tile);
   }
+  // The narrower multicast tiles pay only for a few hundred sparse tokens, which the draws can miss.
+  for (const std::int64_t tokens : {256, 768}) {
+    const Problem exchanged{
+        .m = 8192, .n = tokens, .k = 8192, .bits = 5, .math = Math::kFastFp8, .sparse = Sparse::kActivations};
+    const Choice choice = choose_tile(exchanged, 132);
+    expect_sound(choice.schedule);
+    tiles.insert(choice.tile);
+  }
   EXPECT_EQ(tiles.size(), kTiles.size()) << "a tile that is never chosen should not be compiled";
 }
 
 TEST(HopperTileChoice, OneTokenKeepsTheCardBusyWithLittleScratch) {
   for (const std::int64_t n : {4096, 8192, 10240, 57344}) {
     const Choice choice = choose_tile({.m = 1, .n = n, .k = 8192, .bits = 6}, 132);
-    EXPECT_GE(choice.schedule.workers, 128);
+    // 80 tiles divide evenly among their owners and 40 helpers.
+    EXPECT_GE(choice.schedule.workers, n == 10240 ? 80 + 40 : 128);
     EXPECT_LE(choice.scratch_bytes(), 2 << 20);
   }
 }

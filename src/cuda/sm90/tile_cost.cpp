@@ -58,6 +58,8 @@ constexpr Surroundings kAfterQuantizer{.hand_over = {0.563, 0.00871},
                                        .no_prefetch = 0.0227,
                                        .no_room_for_clusters = 0.0454};
 constexpr double kLongestPrefetch = 6;
+/// Added to no_prefetch for dense FP8, if halving the tiles of at most 32 tokens takes under 2/3 of the SMs.
+constexpr double kThinSplitNoPrefetch = 0.3;
 
 // Bytes a microsecond.
 constexpr double kMemoryRate = 3.28e6;
@@ -167,9 +169,11 @@ class Estimate {
 
   /// The next product can start early only on SMs that this one leaves free.
   [[nodiscard]] double crowding() const {
+    const bool is_thin_split = &step_cost() == &kFp8Step && token_tiles_ == 1 && tile_.tokens <= 32 &&
+                               ctas_ == 2 * s_.tiles() && 3 * ctas_ < 2 * sm_count_;
+    const double no_prefetch = around_.no_prefetch + (is_thin_split ? kThinSplitNoPrefetch : 0);
     double cost = around_.cta * ctas_;
-    if (2 * ctas_ > sm_count_)
-      cost += around_.no_room + (around_.no_prefetch * std::min(memory(), kLongestPrefetch));
+    if (2 * ctas_ > sm_count_) cost += around_.no_room + (no_prefetch * std::min(memory(), kLongestPrefetch));
     if (s_.sharers > 2 && 2 * ctas_ > sms_for_clusters(sm_count_, s_.sharers))
       cost += around_.no_room_for_clusters;
     return cost;
