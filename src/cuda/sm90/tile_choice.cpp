@@ -23,6 +23,12 @@ int prefetch_steps(const Problem& problem, TileShape tile, const Schedule& s) {
   return static_cast<int>(std::clamp<std::int64_t>(s.longest_run() / 5, 2, 14));
 }
 
+/// The steps to take off each of a helper's `rounds` tiles, so that it finishes with their owners.
+int helped_steps(TileShape tile, int steps, int rounds) {
+  const int steps_of_hand_over = tile.tokens > 128 ? 4 : 3;
+  return (steps - (rounds * steps_of_hand_over)) / (rounds + 1);
+}
+
 /// Calls `consider` with each schedule of this tile that is worth estimating.
 template <class Consider>
 void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Consider consider) {
@@ -62,13 +68,13 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
   }
   if (tiles < capacity && 2 * tiles > capacity) {
     const int rounds = ceil_div(tiles, capacity - tiles);
-    const int steps_of_hand_over = tile.tokens > 128 ? 4 : 3;
-    s.helped_steps = (s.steps - (rounds * steps_of_hand_over)) / (rounds + 1);
+    s.helped_steps = helped_steps(tile, s.steps, rounds);
     if (s.has_helpers()) offer(tiles + ceil_div(tiles, rounds), tiles);
     s.helped_steps = 0;
   }
   // The last partial wave is split together with a full one, so that no tile is cut more than once.
-  for (s.abreast = 1; s.abreast <= (tile.tokens < 128 ? 1 : std::min(kMaxAbreast, capacity)); ++s.abreast) {
+  const int most_abreast = tile.tokens < 128 ? 1 : std::min(kMaxAbreast, capacity);
+  for (s.abreast = 1; s.abreast <= most_abreast; ++s.abreast) {
     if (token_tiles % s.abreast != 0) continue;
     const int workers = capacity / s.abreast;
     s.token_tiles = static_cast<int>(token_tiles) / s.abreast;
