@@ -103,7 +103,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wheel", type=Path, help="from `make wheel`; for racecheck, `make racecheck-wheel`")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "sanitize_gpu", help="where the logs go")
-    parser.add_argument("--tool", action="append", choices=TOOLS, help="default: memcheck and synccheck")
+    parser.add_argument(
+        "--tool", action="append", choices=TOOLS, help="may be repeated; default: memcheck and synccheck"
+    )
     parser.add_argument("--timeout", type=float, default=90, help="seconds for each process")
     arguments = parser.parse_args()
     tools = list(dict.fromkeys(arguments.tool or ["memcheck", "synccheck"]))

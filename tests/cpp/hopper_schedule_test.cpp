@@ -125,6 +125,23 @@ TEST(HopperSchedule, HelpersAndOwnersCoverEachStepOnce) {
   }
 }
 
+/// Expects the choice to be sound, and returns its tile.
+int checked_tile(const Problem& problem, int sm_count) {
+  SCOPED_TRACE(testing::Message() << problem.m << " x " << problem.n << " x " << problem.k << " on "
+                                  << sm_count);
+  const Choice choice = choose_tile(problem, sm_count);
+  const Schedule& schedule = choice.schedule;
+  EXPECT_LE(choice.ctas(), sm_count);
+  EXPECT_GE(schedule.token_tiles * schedule.abreast * choice.shape().tokens, problem.m);
+  EXPECT_GE(schedule.row_tiles * choice.shape().cluster * kCtaRows, problem.n);
+  EXPECT_GE(schedule.steps * kBandTileMultiple * kTileCols, problem.k);
+  EXPECT_LE(choice.scratch_bytes(), 17 << 20);
+  EXPECT_TRUE(is_compiled(choice.shape(), problem.math, problem.bits, problem.sparse));
+  EXPECT_TRUE(problem.math != Math::kInvariantFp8 || schedule.split_tiles == 0);
+  expect_sound(schedule);
+  return choice.tile;
+}
+
 TEST(HopperTileChoice, ChoicesAreSoundAndReachEveryTile) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must be repeatable
   const auto extent = [&](int max_log2) {
@@ -141,27 +158,13 @@ TEST(HopperTileChoice, ChoicesAreSoundAndReachEveryTile) {
                           .math = math,
                           .sparse = sparse};
     const int sm_count = std::vector{132, 114, 78, 16, 1}[trial / 5 % 5];
-    SCOPED_TRACE(testing::Message() << problem.m << " x " << problem.n << " x " << problem.k << " on "
-                                    << sm_count);
-    const Choice choice = choose_tile(problem, sm_count);
-    const Schedule& schedule = choice.schedule;
-    EXPECT_LE(choice.ctas(), sm_count);
-    EXPECT_GE(schedule.token_tiles * schedule.abreast * choice.shape().tokens, problem.m);
-    EXPECT_GE(schedule.row_tiles * choice.shape().cluster * kCtaRows, problem.n);
-    EXPECT_GE(schedule.steps * kBandTileMultiple * kTileCols, problem.k);
-    EXPECT_LE(choice.scratch_bytes(), 17 << 20);
-    EXPECT_TRUE(is_compiled(choice.shape(), math, problem.bits, sparse));
-    EXPECT_TRUE(math != Math::kInvariantFp8 || schedule.split_tiles == 0);
-    expect_sound(schedule);
-    tiles.insert(choice.tile);
+    tiles.insert(checked_tile(problem, sm_count));
   }
   // The narrower multicast tiles pay only for a few hundred sparse tokens, which the draws can miss.
   for (const std::int64_t tokens : {256, 768}) {
     const Problem exchanged{
         .m = 8192, .n = tokens, .k = 8192, .bits = 5, .math = Math::kFastFp8, .sparse = Sparse::kActivations};
-    const Choice choice = choose_tile(exchanged, 132);
-    expect_sound(choice.schedule);
-    tiles.insert(choice.tile);
+    tiles.insert(checked_tile(exchanged, 132));
   }
   EXPECT_EQ(tiles.size(), kTiles.size()) << "a tile that is never chosen should not be compiled";
 }

@@ -167,13 +167,20 @@ class Estimate {
            (s_.most_peers() * kCollectPeer.of(sent)) + (s_.straddles() ? kSecondSegment.of(tile_.tokens) : 0);
   }
 
+  [[nodiscard]] bool takes_over_half() const { return 2 * ctas_ > sm_count_; }
+
+  [[nodiscard]] bool is_thin_split() const {
+    const bool is_dense_fp8 =
+        problem_.math != Math::k16Bit && problem_.sparse == Sparse::kNeither && problem_.bits == 8;
+    return is_dense_fp8 && token_tiles_ == 1 && tile_.tokens <= 32 && ctas_ == 2 * s_.tiles() &&
+           3 * ctas_ < 2 * sm_count_;
+  }
+
   /// The next product can start early only on SMs that this one leaves free.
   [[nodiscard]] double crowding() const {
-    const bool is_thin_split = &step_cost() == &kFp8Step && token_tiles_ == 1 && tile_.tokens <= 32 &&
-                               ctas_ == 2 * s_.tiles() && 3 * ctas_ < 2 * sm_count_;
-    const double no_prefetch = around_.no_prefetch + (is_thin_split ? kThinSplitNoPrefetch : 0);
+    const double no_prefetch = around_.no_prefetch + (is_thin_split() ? kThinSplitNoPrefetch : 0);
     double cost = around_.cta * ctas_;
-    if (2 * ctas_ > sm_count_) cost += around_.no_room + (no_prefetch * std::min(memory(), kLongestPrefetch));
+    if (takes_over_half()) cost += around_.no_room + (no_prefetch * std::min(memory(), kLongestPrefetch));
     if (s_.sharers > 2 && 2 * ctas_ > sms_for_clusters(sm_count_, s_.sharers))
       cost += around_.no_room_for_clusters;
     return cost;
@@ -182,7 +189,7 @@ class Estimate {
   /// Of cutting the tokens into several tiles where a wider one would hold them.
   [[nodiscard]] double narrow_tiles() const {
     if (token_tiles_ == 1 || tile_.tokens >= 128) return 0;
-    return kSeveralNarrowTiles + (tile_.tokens <= 16 && 2 * ctas_ > sm_count_ ? kCrowdOfNarrowestTiles : 0);
+    return kSeveralNarrowTiles + (tile_.tokens <= 16 && takes_over_half() ? kCrowdOfNarrowestTiles : 0);
   }
 
   Problem problem_;
