@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <random>
 #include <set>
 #include <utility>
 #include <vector>
 
+#include "cuda/sm90/cursor.hpp"
 #include "cuda/sm90/tile_choice.hpp"
 
 namespace hemibit::cuda::sm90 {
@@ -21,7 +23,8 @@ struct Share {
 };
 
 /// For each tile, its segments in the order of their workers.
-std::map<std::pair<int, int>, std::vector<Share>> shares_of(const Schedule& schedule) {
+std::map<std::pair<int, int>, std::vector<Share>> shares_of(const Schedule& plain) {
+  const PreparedSchedule schedule(plain);
   std::map<std::pair<int, int>, std::vector<Share>> shares;
   for (int cluster = 0; cluster < schedule.workers * schedule.abreast; ++cluster) {
     Cursor cursor(schedule, cluster);
@@ -91,6 +94,20 @@ void expect_sound(const Schedule& schedule) {
     } else {
       expect_sound_tile(tile_shares, schedule.steps);
     }
+  }
+}
+
+TEST(HopperSchedule, DivisorsAreExactOnBothSidesOfEachMultiple) {
+  constexpr int kLargest = std::numeric_limits<int>::max();
+  std::vector<int> values{kLargest};
+  for (int value = 1; value <= 1000; ++value) values.push_back(value);
+  for (int power = 10; power <= 30; ++power) {
+    for (const int offset : {-1, 0, 1, 333}) values.push_back((1 << power) + offset);
+  }
+  for (const int value : values) {
+    const int last = kLargest / value * value;
+    for (const int dividend : {0, value - 1, value, last - 1, last, kLargest})
+      ASSERT_EQ(dividend / Divisor(value), dividend / value) << dividend << " / " << value;
   }
 }
 

@@ -42,7 +42,7 @@ void launch_tile(const Fp8Call& call, const Weights& weights) {
         call.gpu, call.stream,
         {.mainloop = {.tokens = {call.x.boxes(Tokens<kTile>::kBox)}, .weights = weights},
          .epilogue = epilogue,
-         .schedule = call.choice.schedule,
+         .schedule = PreparedSchedule(call.choice.schedule),
          .scratch = call.scratch});
   };
   const Fp8Product& product = call.product;

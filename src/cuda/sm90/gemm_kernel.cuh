@@ -20,10 +20,10 @@
 
 #include "cuda/dependent_launch.cuh"
 #include "cuda/sm90/cluster_sums.cuh"
+#include "cuda/sm90/cursor.hpp"
 #include "cuda/sm90/partial_sums.cuh"
 #include "cuda/sm90/ptx.cuh"
 #include "cuda/sm90/ring.cuh"
-#include "cuda/sm90/schedule.hpp"
 #include "cuda/sm90/tile.hpp"
 
 namespace hemibit::cuda::sm90 {
@@ -46,7 +46,7 @@ struct Gemm {
   struct Params {
     typename Mainloop::Params mainloop;
     typename Epilogue::Params epilogue;
-    Schedule schedule;
+    PreparedSchedule schedule;
     Scratch scratch;
   };
 
@@ -63,20 +63,20 @@ struct Gemm {
             params.schedule.tokens};
   }
 
-  __device__ __forceinline__ static void produce(const Params& params, Stages ring) {
-    Cursor cursor(params.schedule, cluster());
-    const Segment& segment = cursor.segment();
-
-    // The kernel before this one may still be writing anything, the weights included, but a prefetch into L2
-    // cannot go stale. It keeps memory busy while that kernel finishes.
+  /// The kernel before this one may still be writing anything, the weights included, but a prefetch into L2
+  /// cannot go stale. It keeps memory busy while that kernel finishes.
+  __device__ __forceinline__ static void prefetch(const Params& params, const Segment& segment) {
     params.mainloop.tokens.prefetch_map(place_of(segment));
 #pragma unroll 1
     for (int step = segment.begin; step < min(segment.end, segment.begin + params.schedule.prefetch_steps);
          ++step) {
       params.mainloop.weights.prefetch(place_of(segment), step);
     }
-    wait_for_predecessor();
+  }
 
+  __device__ __forceinline__ static void produce(const Params& params, Cursor cursor, Stages ring) {
+    const Segment& segment = cursor.segment();
+    wait_for_predecessor();
     do {
       const Place place = place_of(segment);
 #pragma unroll 1
@@ -92,8 +92,8 @@ struct Gemm {
     ring.drain();
   }
 
-  __device__ __forceinline__ static void consume(const Params& params, Stages ring, std::byte* shared) {
-    Cursor cursor(params.schedule, cluster());
+  __device__ __forceinline__ static void consume(const Params& params, Cursor cursor, Stages ring,
+                                                 std::byte* shared) {
     const Segment& segment = cursor.segment();
     wait_for_predecessor();
     do {
@@ -158,19 +158,22 @@ __global__ void __launch_bounds__(G::kBoundThreads, 1)
     if constexpr (G::kTile.cluster == 1) ClusterSums<G::kTile>::initialise();
     G::Stages::initialise(storage);
   }
+  const int warp = uniform(threadIdx.x / 32);
+  const Cursor cursor(params.schedule, G::cluster());
+  if (warp == kConsumerWarps && cute::elect_one_sync()) G::prefetch(params, cursor.segment());
+  __syncthreads();
   if constexpr (G::kTile.cluster > 1) {
-    cute::cluster_sync();
-  } else {
-    __syncthreads();
+    cute::cluster_arrive_relaxed();  // the barriers have a fence of their own
+    cute::cluster_wait();
   }
 
-  const int warp = uniform(threadIdx.x / 32);
   if (warp >= kConsumerWarps) {
     if constexpr (G::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<G::kProducerRegisters>();
-    if (warp == kConsumerWarps && cute::elect_one_sync()) G::produce(params, typename G::Stages(storage));
+    if (warp == kConsumerWarps && cute::elect_one_sync())
+      G::produce(params, cursor, typename G::Stages(storage));
   } else {
     if constexpr (G::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<G::kConsumerRegisters>();
-    G::consume(params, typename G::Stages(storage), shared);
+    G::consume(params, cursor, typename G::Stages(storage), shared);
   }
 }
 

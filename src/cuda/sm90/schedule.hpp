@@ -27,19 +27,6 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Steps [begin, end) of a cluster's share of one tile.
-struct Segment {
-  int row_tile;
-  int token_tile;  ///< in widths of one CTA
-  int begin;
-  int end;
-  int slot;        ///< of the scratch memory
-  int first_peer;  ///< the sums in the slots [first_peer, slot) complete the tile; or -1
-
-  /// If not, the worker hands its sums over in its slot.
-  [[nodiscard]] HEMIBIT_HD bool finishes() const { return first_peer >= 0; }
-};
-
 struct Schedule {
   int tokens = 0;
   int row_tiles = 0;
@@ -86,96 +73,6 @@ struct Schedule {
   [[nodiscard]] int most_peers() const {
     return has_helpers() ? 1 : ceil_div(workers, split_tiles) - (straddles() ? 0 : 1);
   }
-
-  /// floor(worker * split steps / workers), without a 64-bit division.
-  [[nodiscard]] HEMIBIT_HD int run_begin(int worker) const {
-    const int total = split_tiles * steps;
-    return (worker * (total / workers)) + (worker * (total % workers) / workers);
-  }
-
-  [[nodiscard]] HEMIBIT_HD int worker_of(int step) const {
-    const std::int64_t total = std::int64_t{split_tiles} * steps;
-    return static_cast<int>((((std::int64_t{step} + 1) * workers) - 1) / total);
-  }
-};
-
-/// Walks one cluster's segments, in order. The producer and each consumer have their own.
-class Cursor {
- public:
-  Cursor() = default;  // trivial, as shared memory demands
-
-  /// Starts on the first segment; every worker has one.
-  HEMIBIT_HD Cursor(const Schedule& schedule, int cluster)
-      : worker_(cluster / schedule.abreast),
-        lane_(cluster % schedule.abreast),
-        run_begin_(schedule.run_begin(worker_)),
-        run_end_(schedule.run_begin(worker_ + 1)),
-        next_(schedule.has_helpers() ? worker_ : schedule.split_tiles + worker_),
-        segment_() {
-    advance(schedule);
-  }
-
-  [[nodiscard]] HEMIBIT_HD const Segment& segment() const { return segment_; }
-  [[nodiscard]] HEMIBIT_HD int worker() const { return worker_; }
-
-  /// Which of its worker's clusters this is.
-  [[nodiscard]] HEMIBIT_HD int lane() const { return lane_; }
-
-  /// Moves on to the next segment, if there is one.
-  HEMIBIT_HD bool advance(const Schedule& schedule) {
-    if (schedule.has_helpers()) return advance_with_helpers(schedule);
-    const int steps = schedule.steps;
-    segment_.slot = worker_;
-    if (run_end_ > run_begin_) {
-      const int tile = (run_end_ - 1) / steps;
-      const int tile_begin = tile * steps;
-      segment_.begin = run_begin_ > tile_begin ? run_begin_ - tile_begin : 0;
-      segment_.end = run_end_ - tile_begin;
-      segment_.first_peer = segment_.end == steps ? schedule.worker_of(tile_begin) : -1;
-      run_end_ = tile_begin + segment_.begin;
-      locate(schedule, tile);
-      return true;
-    }
-    if (next_ >= schedule.tiles()) return false;
-    segment_.begin = 0;
-    segment_.end = steps;
-    segment_.first_peer = worker_;
-    locate(schedule, next_);
-    next_ += schedule.workers;
-    return true;
-  }
-
- private:
-  HEMIBIT_HD bool advance_with_helpers(const Schedule& schedule) {
-    const int helpers = schedule.helpers();
-    const bool owns = worker_ >= helpers;
-    if (owns ? next_ != worker_ : next_ >= schedule.split_tiles) return false;
-    const int tile = owns ? worker_ - helpers : next_;
-    segment_.begin = owns ? schedule.helped_steps : 0;
-    segment_.end = owns ? schedule.steps : schedule.helped_steps;
-    segment_.first_peer = owns ? tile : -1;
-    segment_.slot = owns ? tile + 1 : tile;
-    next_ += helpers;
-    locate(schedule, tile);
-    return true;
-  }
-
-  HEMIBIT_HD void locate(const Schedule& schedule, int tile) {
-    const int together = schedule.together;
-    const int first_token_tile = tile / (together * schedule.row_tiles) * together;
-    const int within = tile - (first_token_tile * schedule.row_tiles);
-    const int left = schedule.token_tiles - first_token_tile;
-    const int width = left < together ? left : together;
-    segment_.row_tile = within / width;
-    segment_.token_tile = ((first_token_tile + (within % width)) * schedule.abreast) + lane_;
-  }
-
-  int worker_;
-  int lane_;
-  int run_begin_;
-  int run_end_;
-  int next_;  ///< the next tile that is not part of the run
-  Segment segment_;
 };
 
 }  // namespace hemibit::cuda::sm90

@@ -24,7 +24,7 @@ void launch_weight_only(const WeightOnlyCall& call) {
                         .scale = call.weight.scale,
                         .bias = static_cast<const T*>(call.bias),
                         .factor = PlacedFragments<Decoder>::kFactor},
-           .schedule = call.choice.schedule,
+           .schedule = PreparedSchedule(call.choice.schedule),
            .scratch = call.scratch});
     }
   });
