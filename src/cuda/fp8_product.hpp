@@ -57,12 +57,14 @@ struct FirstWeights {
   int bytes = 0;
 };
 
-/// What a quantizer can do for the product that follows it.
+/// What a quantizer knows of the Hopper product that follows it. It takes the one before it to be alike.
 struct QuantizerHints {
   FirstWeights first_weights = {};
-  /// Whether to put a block on every SM, however few the rows. The product's CTAs avoid SMs that hold one, so
-  /// with only some taken they can crowd onto neighbouring SMs, which share their way to memory.
-  bool fills_card = false;
+  int ctas = 0;           ///< or 0 without such a product
+  bool has_room = false;  ///< for a block on the SM of a CTA
+  /// Whether the product may start only once the one before it has ended. Its CTAs otherwise take the SMs
+  /// that fall idle first, which can be neighbours that share their way to memory.
+  bool holds_product_back = false;
 };
 
 /// Quantizes each row of `x` in one pass. Rows of `codes` are `stride` bytes apart, and zero after x's

@@ -1,6 +1,7 @@
 // The FP8 quantizer: each row is read once, and waits in registers for its scale.
 //
-// A thread takes chunks of 16 elements. A row belongs to a whole block, or to part of a warp if it is narrow.
+// A thread takes chunks of 8 elements. A row belongs to whole warps of a block, or to part of one if it is
+// narrow.
 #include <cuda_fp8.h>
 
 #include <algorithm>
@@ -15,7 +16,7 @@
 namespace hemibit::cuda {
 namespace {
 
-constexpr int kChunk = 16;
+constexpr int kChunk = 8;
 constexpr int kMaxThreads = 1024;
 constexpr int kThreadsBesideGemm = 256;  // of 64 registers
 
@@ -29,24 +30,26 @@ struct Job {
   std::int64_t stride;
   float* scale;
   bool tiled_order;
-  bool aligned_input;
-  bool aligned_output;
+  bool holds_product_back;
+  int spare_blocks;  ///< the first ones, which have no rows
   FirstWeights next;
 };
 
-/// In words, or the compiler gives each 16-bit element a register.
-template <class T>
+/// In words, or the compiler gives each 16-bit element a register. With kWhole, rows are made of whole,
+/// aligned chunks.
+template <class T, bool kWhole>
 struct alignas(uint4) Chunk {
   std::uint32_t words[kChunk * sizeof(T) / 4];
 
   /// What lies past the row reads as zero.
-  __device__ __forceinline__ static Chunk load(const Job& job, const T* row, std::int64_t col) {
-    if (job.aligned_input && col + kChunk <= job.x.cols) return *reinterpret_cast<const Chunk*>(row + col);
+  __device__ __forceinline__ static Chunk load(const T* row, std::int64_t col, std::int64_t cols) {
     Chunk chunk{};
-    if (col < job.x.cols) {
+    if (kWhole ? col < cols : col + kChunk <= cols && rows_are_aligned(row, 0, sizeof(uint4))) {
+      chunk = *reinterpret_cast<const Chunk*>(row + col);
+    } else if (!kWhole && col < cols) {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        const T value = col + i < job.x.cols ? row[col + i] : T{};
+        const T value = col + i < cols ? row[col + i] : T{};
         if constexpr (sizeof(T) == 4) {
           chunk.words[i] = bits_of(value);
         } else {
@@ -55,6 +58,18 @@ struct alignas(uint4) Chunk {
       }
     }
     return chunk;
+  }
+
+  __device__ __forceinline__ static void store(std::uint8_t* row, std::int64_t col, std::int64_t cols,
+                                               uint2 codes) {
+    if (kWhole ? col < cols : col + kChunk <= cols && rows_are_aligned(row, 0, sizeof(uint2))) {
+      write_aligned(row + col, codes);
+    } else if (!kWhole) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        if (col + i < cols) row[col + i] = (i < 4 ? codes.x : codes.y) >> (i % 4 * 8);
+      }
+    }
   }
 
   __device__ __forceinline__ float at(int i) const {
@@ -77,6 +92,14 @@ struct alignas(uint4) Chunk {
       return bits_of(widen(T{static_cast<std::uint16_t>(max(amax & 0xFFFF, amax >> 16))}));
     }
   }
+
+  template <__nv_fp8_interpretation_t kCode, class Divide>
+  __device__ __forceinline__ uint2 encode(Divide divide) const {
+    const auto pair = [&](int i) -> std::uint32_t {
+      return __nv_cvt_float2_to_fp8x2({divide(at(i)), divide(at(i + 1))}, __NV_SATFINITE, kCode);
+    };
+    return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+  }
 };
 
 /// value / scale, correctly rounded. One reciprocal serves a row: a product with it and one correction is how
@@ -93,46 +116,24 @@ class Divider {
     return fmaf(fmaf(estimate, scale_, -value), -reciprocal_, estimate);  // these signs keep a zero's
   }
 
-  __device__ __noinline__ static float slow(float value, float scale) { return value / scale; }
-  __device__ float scale() const { return scale_; }
+  __device__ __forceinline__ float any(float value) const {
+    return is_quick() ? quick(value) : value / scale_;
+  }
 
  private:
   float scale_;
   float reciprocal_;
 };
 
-template <class T, __nv_fp8_interpretation_t kCode>
-__device__ __forceinline__ void write_codes(const Job& job, const Chunk<T>& chunk, Divider divider,
-                                            std::uint8_t* row, std::int64_t col) {
-  if (col >= job.stride) return;
-  std::uint32_t pairs[kChunk / 2];
-  const auto encode = [&](auto divide) {
-#pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i) {
-      const float2 scaled{divide(chunk.at(2 * i)), divide(chunk.at(2 * i + 1))};
-      pairs[i] = __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, kCode);
-    }
-  };
-  if (divider.is_quick()) {
-    encode([&](float value) { return divider.quick(value); });
-  } else {
-    encode([&](float value) { return Divider::slow(value, divider.scale()); });
-  }
-
-  std::uint32_t words[kChunk / 4];
-#pragma unroll
-  for (int i = 0; i < kChunk / 4; ++i) {
-    words[i] = job.tiled_order ? pairs[tiled_column(4 * i) / 2] | pairs[tiled_column(4 * i + 2) / 2] << 16
-                               : pairs[2 * i] | pairs[2 * i + 1] << 16;
-  }
-  if (job.aligned_output) {
-    *reinterpret_cast<uint4*>(row + col) = make_uint4(words[0], words[1], words[2], words[3]);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      if (col + i < job.stride) row[col + i] = words[i / 4] >> (i % 4 * 8);
-    }
-  }
+/// Two neighbouring lanes have 16 columns. The even one gets the first four of each, the odd one the rest,
+/// and pairs then alternate. For a whole warp.
+__device__ __forceinline__ uint2 in_tiled_order(uint2 codes) {
+  static_assert(tiled_column(2) == 8 && tiled_column(4) == 2 && tiled_column(8) == 4);
+  const bool odd = threadIdx.x % 2 == 1;
+  const std::uint32_t traded = __shfl_xor_sync(~0U, odd ? codes.x : codes.y, 1);
+  const std::uint32_t low = odd ? traded : codes.x;
+  const std::uint32_t high = odd ? codes.y : traded;
+  return {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)};
 }
 
 /// The maximum over the blockDim.x threads of a row.
@@ -142,86 +143,125 @@ __device__ __forceinline__ std::uint32_t row_maximum(std::uint32_t value) {
       value = max(value, __shfl_xor_sync(~0U, value, distance));
     return value;
   }
-  __shared__ std::uint32_t of_warp[kMaxThreads / 32];
+  __shared__ std::uint32_t of_block[kMaxThreads / 32];
+  const unsigned warps = blockDim.x / 32;
+  std::uint32_t* const of_warp = of_block + threadIdx.y * warps;
   const unsigned lane = threadIdx.x % 32;
   value = __reduce_max_sync(~0U, value);
   if (lane == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  return __reduce_max_sync(~0U, lane < blockDim.x / 32 ? of_warp[lane] : 0);
+  return __reduce_max_sync(~0U, lane < warps ? of_warp[lane] : 0);
 }
 
-__device__ __forceinline__ void prefetch(const FirstWeights& weights) {
+/// Both are multiples of 16.
+__device__ __forceinline__ void prefetch([[maybe_unused]] const void* first, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
-  if (weights.bytes == 0 || threadIdx.y > 0) return;
-  for (int i = threadIdx.x * gridDim.x + blockIdx.x; i < weights.rows * weights.runs;
-       i += gridDim.x * blockDim.x) {
-    const std::uint8_t* const run =
-        weights.data + i / weights.runs * weights.row_pitch + i % weights.runs * weights.run_pitch;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(run), "r"(weights.bytes) : "memory");
-  }
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(first), "r"(bytes) : "memory");
 #endif
 }
 
-template <class T, __nv_fp8_interpretation_t kCode>
-__global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_constant__ Job job) {
-  admit_successor();  // the GEMM that follows fetches weights while this kernel waits and works
-  prefetch(job.next);
-  wait_for_predecessor();
-  const std::int64_t wanted = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const std::int64_t row = min(wanted, job.x.rows - 1);  // spare lanes still take part in the shuffles
-  const T* const values = static_cast<const T*>(job.x.data) + row * job.x.stride;
-  const int first = threadIdx.x * kChunk;
-  const int step = blockDim.x * kChunk;
-
-  Chunk<T> held[kHeldChunks<T>];
-#pragma unroll
-  for (int i = 0; i < kHeldChunks<T>; ++i) held[i] = Chunk<T>::load(job, values, first + i * step);
-  std::uint32_t amax = 0;
-#pragma unroll
-  for (const Chunk<T>& chunk : held) amax = max(amax, chunk.amax_bits());
-#pragma unroll 1
-  for (std::int64_t col = first + kHeldChunks<T> * step; col < job.x.cols; col += step) {
-    amax = max(amax, Chunk<T>::load(job, values, col).amax_bits());
-  }
-
-  const Divider divider(row_scale<T>(kCode == __NV_E4M3 ? kFp8E4M3 : kFp8E5M2, row_maximum(amax)));
-  if (wanted != row) return;
-  if (threadIdx.x == 0) job.scale[row] = divider.scale();
-  std::uint8_t* const codes = job.codes + row * job.stride;
-#pragma unroll
-  for (int i = 0; i < kHeldChunks<T>; ++i)
-    write_codes<T, kCode>(job, held[i], divider, codes, first + i * step);
-#pragma unroll 1
-  for (std::int64_t col = first + kHeldChunks<T> * step; col < job.stride; col += step) {
-    write_codes<T, kCode>(job, Chunk<T>::load(job, values, col), divider, codes, col);
+__device__ __forceinline__ void prefetch(const FirstWeights& weights) {
+  if (weights.bytes == 0 || threadIdx.y > 0) return;
+  for (int i = threadIdx.x * gridDim.x + blockIdx.x; i < weights.rows * weights.runs;
+       i += gridDim.x * blockDim.x) {
+    prefetch(weights.data + i / weights.runs * weights.row_pitch + i % weights.runs * weights.run_pitch,
+             weights.bytes);
   }
 }
 
-/// Few rows are a matter of latency. Up to one an SM, a block gets as many threads as fit beside a GEMM. With
-/// a few more, blocks are so large that they cannot crowd onto the first SMs that a GEMM leaves.
-dim3 block_for(const Gpu& gpu, const Job& job, int held_chunks) {
+template <class T, __nv_fp8_interpretation_t kCode, bool kWhole>
+__global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_constant__ Job job) {
+  using Values = Chunk<T, kWhole>;
+  // The GEMM that follows fetches weights while this kernel waits and works.
+  if (!job.holds_product_back) admit_successor();
+  const int block = static_cast<int>(blockIdx.x) - job.spare_blocks;
+  const std::int64_t wanted = std::int64_t{block} * blockDim.y + threadIdx.y;
+  const std::int64_t row = min(wanted, job.x.rows - 1);  // spare lanes still take part in the shuffles
+  const T* const values = static_cast<const T*>(job.x.data) + max(row, std::int64_t{0}) * job.x.stride;
+  const int first = threadIdx.x * kChunk;
+  const int step = blockDim.x * kChunk;
+  const int held_cols = kHeldChunks<T> * step;
+  if (kWhole && block >= 0 && first == 0 && job.x.cols > 0)
+    prefetch(values, min(job.x.cols, std::int64_t{held_cols}) * sizeof(T));
+  prefetch(job.next);
+  wait_for_predecessor();
+  admit_successor();
+  if (block < 0) return;
+
+  Values held[kHeldChunks<T>];
+#pragma unroll
+  for (int i = 0; i < kHeldChunks<T>; ++i) held[i] = Values::load(values, first + i * step, job.x.cols);
+  std::uint32_t amax = 0;
+#pragma unroll
+  for (const Values& chunk : held) amax = max(amax, chunk.amax_bits());
+#pragma unroll 1
+  for (std::int64_t col = held_cols + first; col < job.x.cols; col += step)
+    amax = max(amax, Values::load(values, col, job.x.cols).amax_bits());
+
+  const float scale = row_scale<T>(kCode == __NV_E4M3 ? kFp8E4M3 : kFp8E5M2, row_maximum(amax));
+  if (wanted == row && first == 0) job.scale[row] = scale;
+  const Divider divider(scale);
+  const auto write = [&](std::int64_t col, uint2 codes) {
+    Values::store(job.codes + row * job.stride, col, wanted == row ? job.stride : 0,
+                  job.tiled_order ? in_tiled_order(codes) : codes);
+  };
+  const bool quick = __all_sync(~0U, divider.is_quick());
+  if (quick) {
+#pragma unroll
+    for (int i = 0; i < kHeldChunks<T>; ++i) {
+      if (i * step >= job.stride) return;
+      write(first + i * step,
+            held[i].template encode<kCode>([&](float value) { return divider.quick(value); }));
+    }
+  }
+#pragma unroll 1
+  for (std::int64_t begin = quick ? held_cols : 0; begin < job.stride; begin += step) {
+    const Values chunk = Values::load(values, begin + first, job.x.cols);
+    write(begin + first, chunk.template encode<kCode>([&](float value) { return divider.any(value); }));
+  }
+}
+
+/// Few rows are a matter of latency. Where one block beside a GEMM can hold an SM's share of them, it does.
+/// Else blocks are so large that they cannot crowd onto the first SMs that a GEMM leaves.
+dim3 block_for(const Gpu& gpu, const Job& job, int held_chunks, bool has_room) {
   const std::int64_t chunks = std::max<std::int64_t>(ceil_div<std::int64_t>(job.stride, kChunk), 1);
+  const std::int64_t least = ceil_div<std::int64_t>(chunks, held_chunks);
   const std::int64_t per_sm = ceil_div<std::int64_t>(job.x.rows, gpu.sm_count);
-  const std::int64_t room = per_sm == 1 ? kThreadsBesideGemm : kMaxThreads / per_sm / 32 * 32;
-  const std::int64_t threads = std::clamp(room, ceil_div<std::int64_t>(chunks, held_chunks), chunks);
-  if (threads > 32)
-    return {static_cast<unsigned>(std::min<std::int64_t>(round_up<std::int64_t>(threads, 32), kMaxThreads))};
+  const std::int64_t beside = kThreadsBesideGemm / per_sm / 32 * 32;
+  const bool shares = per_sm == 1 || (has_room && beside >= least);
+  const std::int64_t threads = std::clamp(shares ? beside : kMaxThreads / per_sm / 32 * 32, least, chunks);
+  if (threads > 32) {
+    return {static_cast<unsigned>(std::min<std::int64_t>(round_up<std::int64_t>(threads, 32), kMaxThreads)),
+            static_cast<unsigned>(shares ? per_sm : 1)};
+  }
   const unsigned lanes = std::bit_ceil(static_cast<unsigned>(threads));
   return {lanes, 128 / lanes};
 }
 
+/// The first blocks crowd onto the SMs that the product before them left idle, and the rest go one to an SM.
+/// So the first ones get no rows. With a block on every SM, the next product's CTAs also spread more evenly.
+int spare_blocks(const Gpu& gpu, int blocks, const QuantizerHints& hints) {
+  if (hints.ctas == 0 || blocks > gpu.sm_count) return 0;
+  const int idle = gpu.sm_count - hints.ctas;
+  const int on_idle = idle * kMaxThreads / kThreadsBesideGemm;
+  return std::max(gpu.sm_count - blocks, 16 * idle <= gpu.sm_count ? on_idle : 0);
+}
+
 template <class T, __nv_fp8_interpretation_t kCode>
-void launch_quantizer(const Context& context, const Job& job, bool fills_card) {
+void launch_quantizer(const Context& context, Job job, const QuantizerHints& hints) {
   const Gpu gpu = current_gpu();
-  const dim3 block = block_for(gpu, job, kHeldChunks<T>);
-  const auto blocks =
-      std::max<std::int64_t>(ceil_div<std::int64_t>(job.x.rows, block.y), fills_card ? gpu.sm_count : 0);
+  const dim3 block = block_for(gpu, job, kHeldChunks<T>, hints.has_room);
+  const int blocks = static_cast<int>(ceil_div<std::int64_t>(job.x.rows, block.y));
+  job.spare_blocks = spare_blocks(gpu, blocks, hints);
+  const bool whole = job.x.cols % kChunk == 0 &&
+                     rows_are_aligned(job.x.data, job.x.stride * sizeof(T), sizeof(uint4)) &&
+                     rows_are_aligned(job.codes, job.stride, sizeof(uint2));
   // Little L1 limits the loads in flight, which only few rows can afford.
   launch_dependent(gpu, stream_of(context),
-                   {.blocks = static_cast<unsigned>(blocks),
+                   {.blocks = static_cast<unsigned>(job.spare_blocks + blocks),
                     .threads = block,
                     .beside_gemm = job.x.rows <= 4 * gpu.sm_count},
-                   quantize_fp8_kernel<T, kCode>, job);
+                   whole ? quantize_fp8_kernel<T, kCode, true> : quantize_fp8_kernel<T, kCode, false>, job);
 }
 
 }  // namespace
@@ -233,12 +273,11 @@ void quantize_fp8(const Context& context, Format format, ConstMatrix x, std::uin
                 .stride = stride,
                 .scale = scale,
                 .tiled_order = tiled_order,
-                .aligned_input = rows_are_aligned(x.data, x.stride * size_of(x.dtype), sizeof(uint4)),
-                .aligned_output = rows_are_aligned(codes, stride, sizeof(uint4)),
+                .holds_product_back = hints.holds_product_back,
                 .next = hints.first_weights};
   visit(x.dtype, [&]<class T>(T) {
     (format == kFp8E4M3 ? launch_quantizer<T, __NV_E4M3> : launch_quantizer<T, __NV_E5M2>)(context, job,
-                                                                                           hints.fills_card);
+                                                                                           hints);
   });
 }
 

@@ -109,6 +109,20 @@ def test_every_fp8_tile_is_exact_on_small_integers(operands, mode):
 
 
 @pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("k", [24, 200, 1001, 2048, 4096, 8192, 20_000])
+@pytest.mark.parametrize("recipe", ["fp8", "fp8-fast", "fp6-a8"])
+def test_a_layer_quantizes_each_token_alone_in_blocks_of_every_shape(recipe, k):
+    """The weights pick columns, so y shows the codes. Neighbouring tokens differ in size by up to 1e30."""
+    columns = torch.randint(k, (8192,), device="cuda")
+    w = torch.zeros(8192, k, device="cuda", dtype=torch.bfloat16).scatter_(1, columns.unsqueeze(1), 28)
+    weight = hb.quantize_weight(w, recipe)
+    for m in (1, 5, 100, 132, 133, 255, 265, 397, 528, 701, 1100):
+        x = (tokens(m, k) * 10.0 ** torch.randint(-25, 6, (m, 1), device="cuda")).bfloat16()
+        restored = hb.fp8.dequantize(*hb.fp8.quantize(x), torch.float32)
+        assert torch.equal(F.linear(x, weight), (28 * restored[:, columns]).bfloat16()), m
+
+
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(("m", "n"), [(128, 8192), (192, 8192), (1024, 4096)])
 def test_wide_tiles_stay_accurate_on_a_long_one_sided_sum(m, n):
     x, w = (operand(rows, 28_672, device="cuda", draw=torch.rand) for rows in (m, n))
@@ -197,7 +211,7 @@ def test_the_codec_can_be_captured():
     assert same_bits(restored, hb.quantize_weight(w.cpu(), "fp6").dequantize())
 
 
-@pytest.mark.parametrize("m", [1, 16, 64, 600])
+@pytest.mark.parametrize("m", [1, 16, 64, 250, 600])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_chained_layers_wait_for_each_other(m, recipe):
     """Each kernel starts before the last has ended, and inherits its output and its scratch memory."""
@@ -216,7 +230,7 @@ def test_chained_layers_wait_for_each_other(m, recipe):
         assert same_bits(y, expected)
 
 
-@pytest.mark.parametrize("m", [1, 64, 600])
+@pytest.mark.parametrize("m", [1, 64, 250, 600])
 @pytest.mark.parametrize("recipe", ["fp8", hb.SparseFP8(prune=True), "fp8-sparse-act"])
 def test_chained_blocks_share_the_gpu_with_another_stream(m, recipe):
     up, down = (nn.Linear(n, 6144 - n).cuda().bfloat16() for n in (2048, 4096))

@@ -87,10 +87,16 @@ std::string fp8_name(const Gpu& gpu, const Fp8Product& product) {
 
 QuantizerHints fp8_quantizer_hints(const Gpu& gpu, const Fp8Product& product) {
   const Choice choice = choice_for(gpu, product);
-  // With fewer CTAs, or nearly all SMs taken, their places matter less than the spare blocks cost.
+  const TileShape tile = choice.shape();
+  // With fewer CTAs, or nearly all SMs taken, their places matter less than an early start.
   const bool places_matter = 2 * choice.ctas() > gpu.sm_count && 8 * choice.ctas() < 7 * gpu.sm_count;
+  const bool waits_for_memory =
+      product.x.rows <= 64 && !product.w.is_sparse() && !product.has_tiled_weights();
   return {.first_weights = first_weights(choice, product),
-          .fills_card = places_matter && product.x.rows <= choice.shape().tokens};
+          .ctas = choice.ctas(),
+          .has_room =
+              tile.leaves_room(tile.promotion(math_of(product.accumulation)), product.has_tiled_weights()),
+          .holds_product_back = places_matter && waits_for_memory};
 }
 
 void fp8_product(const Gpu& gpu, cudaStream_t stream, const Fp8Product& product, std::byte* workspace) {

@@ -46,6 +46,39 @@ __device__ __forceinline__ void sum_in_tensor_cores(Stages& ring, int steps, flo
   ring.release(1);
 }
 
+/// The same for a wide tile that leaves room for a quantizer. It holds one step's fragments instead of two,
+/// and multiplies the tokens in two slices, as ptxas refuses a wgmma that outgrows the registers of the
+/// launch.
+template <class Weights, class TokenCode, int kTokens, class Stages>
+__device__ __forceinline__ void sum_in_few_registers(Stages& ring, int steps, float (&sums)[kTokens / 2]) {
+  constexpr int kWidth = kTokens / 2;
+  const typename Weights::Fetcher fetch{};
+  std::uint32_t fragments[2][Weights::kHalfRegisters];
+  pin(sums);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const auto& stage = ring.take();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      fetch(stage.weights, half, fragments[half]);
+      pin(fragments[half]);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int slice = 0; slice < 2; ++slice) {
+        const std::uint32_t tokens = descriptor_of(stage.tokens) + slice * kWidth * kStepCols / 16 + 4 * half;
+        Weights::template multiply<TokenCode, kWidth>(sums + slice * kWidth / 2, fragments[half], tokens,
+                                                      true);
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (half == 0 && step > 0) ring.release(2);
+    }
+  }
+  cute::warpgroup_wait<0>();
+  pin(sums);
+  ring.release(1);
+}
+
 /// The moves of the accurate ways. Two sets of sums of a wide tile would not fit the registers, so its tokens
 /// are multiplied a slice at a time.
 template <class Weights, class TokenCode, int kTokens, class Stages>

@@ -17,7 +17,7 @@ template <class Weights, class TokenCode, TileShape kShape, Promotion kPromotion
 struct Fp8Mainloop {
   static constexpr TileShape kTile = kShape;
   static constexpr int kStagesPerStep = 1;
-  static constexpr bool kLeavesRoom = kTile.tokens <= (Weights::kDecodes ? 32 : 128);
+  static constexpr bool kLeavesRoom = kTile.leaves_room(kPromotion, Weights::kDecodes);
 
   struct Stage {
     std::uint8_t tokens[kTile.tokens][kStepCols];  // swizzled, so stages are multiples of 1024 bytes
@@ -41,7 +41,9 @@ struct Fp8Mainloop {
   }
 
   __device__ __forceinline__ static void multiply(Stages& ring, int steps, float (&sums)[kTile.sums()]) {
-    if constexpr (kPromotion == Promotion::kNever) {
+    if constexpr (kPromotion == Promotion::kNever && kLeavesRoom && kTile.tokens > 128) {
+      sum_in_few_registers<Weights, TokenCode, kTile.tokens>(ring, steps, sums);
+    } else if constexpr (kPromotion == Promotion::kNever) {
       sum_in_tensor_cores<Weights, TokenCode, kTile.tokens>(ring, steps, sums);
     } else if constexpr (kPromotion == Promotion::kEveryStep) {
       promote_every_step<Weights, TokenCode, kTile.tokens>(ring, steps, sums);

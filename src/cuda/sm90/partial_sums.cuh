@@ -20,7 +20,7 @@ template <int kCount, class Load>
 __device__ __forceinline__ void add_vectors(float* sums, Load load) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
-    if (kCount > 96 && i == kCount / 2) __syncwarp();  // or the loads take every register
+    if (kCount > 64 && i > 0 && i % 32 == 0) __syncwarp();  // or the loads take every register
     const float4 part = load(i / 4);
     sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
   }

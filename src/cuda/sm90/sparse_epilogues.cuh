@@ -26,6 +26,7 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
   __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
     Scales::wait();
     const Matrix& y = params_.scales.y;
+    place.band = opaque(place.band);  // or the addresses of all three forms are kept from part to part
     const OutputPlace<kTile> output(place, part);
     float scale[2];
     float bias[2];

@@ -39,6 +39,12 @@ struct TileShape {
     return math == Math::kFastFp8 ? Promotion::kNever : Promotion::kEveryOtherStep;
   }
 
+  /// Whether an FP8 kernel can leave a quarter of an SM's registers to the quantizer after it.
+  [[nodiscard]] HEMIBIT_HD constexpr bool leaves_room(Promotion promotion, bool decodes) const {
+    if (decodes) return tokens <= 32;
+    return tokens <= 128 || (promotion == Promotion::kNever && cluster == 1);
+  }
+
   /// Which of the two exchanges of partial_sums.cuh settles split tiles.
   [[nodiscard]] HEMIBIT_HD constexpr bool sends_packets() const { return tokens <= 16; }
 
