@@ -2,6 +2,9 @@
 // launch.
 #pragma once
 
+#include <array>
+#include <mutex>
+
 #include "cuda/runtime.hpp"
 
 namespace hemibit::cuda {
@@ -11,9 +14,20 @@ struct LaunchShape {
   dim3 threads;
   int shared_bytes = 0;
   int cluster = 1;
-  /// Two kernels share an SM only if they divide its memory alike. The GEMM's way leaves little L1.
-  bool beside_gemm = false;
+  /// Two kernels share an SM only if they divide its memory alike. This is the GEMM's way, and leaves little
+  /// L1.
+  bool most_shared = false;
 };
+
+/// Before a launch with more than kMaxPlainSharedBytes.
+template <auto kKernel, int kBytes>
+void allow_shared_bytes(const Gpu& gpu) {
+  static std::array<std::once_flag, kMaxGpus> allowed;
+  std::call_once(allowed[gpu.index], [] {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
+          "reserving shared memory");
+  });
+}
 
 /// The kernel must call `wait_for_predecessor` before it touches memory.
 template <class... Params, class... Args>
@@ -29,7 +43,7 @@ void launch_dependent(const Gpu& gpu, cudaStream_t stream, const LaunchShape& sh
     add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   if (runs_hopper_kernels(gpu)) {  // later cards run PTX that was built without the wait
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
-    if (shape.beside_gemm)
+    if (shape.most_shared)
       add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
           cudaSharedmemCarveoutMaxShared;
   }

@@ -73,7 +73,8 @@ struct LayerPlan {
         product{.bias = layer.bias,
                 .y = layer.y,
                 .accumulation = layer.options.accumulation,
-                .hidden = layer.hidden} {
+                .hidden = layer.hidden,
+                .follows_quantizer = true} {
     // Row-major operands are both padded with zeros, and take part with their padding.
     const Weight& weight = layer.weight;
     const std::int64_t padded = aligned_row_bytes(weight.k);

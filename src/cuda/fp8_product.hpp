@@ -32,6 +32,7 @@ struct Fp8Product {
   Matrix y;
   Accumulation accumulation = Accumulation::kAccurate;
   Hidden hidden = {};
+  bool follows_quantizer = false;
 
   [[nodiscard]] constexpr bool has_tiled_weights() const { return w.format == kFp6; }
 
@@ -46,7 +47,9 @@ struct Fp8Product {
   }
 };
 
-/// The weights that a product reads first: `bytes` at each of `runs` places in each row, all aligned to 16. A
+inline constexpr int kCacheLineBytes = 128;
+
+/// The weights that a product reads first: `lines` cache lines at each of `runs` places in each row. A
 /// product with a wide tile cannot start beside its quantizer, which therefore asks L2 for them.
 struct FirstWeights {
   const std::uint8_t* data = nullptr;
@@ -54,7 +57,7 @@ struct FirstWeights {
   std::int64_t run_pitch = 0;
   int rows = 0;
   int runs = 0;
-  int bytes = 0;
+  int lines = 0;
 };
 
 /// What a quantizer knows of the Hopper product that follows it. It takes the one before it to be alike.
@@ -62,9 +65,11 @@ struct QuantizerHints {
   FirstWeights first_weights = {};
   int ctas = 0;           ///< or 0 without such a product
   bool has_room = false;  ///< for a block on the SM of a CTA
-  /// Whether the product may start only once the one before it has ended. Its CTAs otherwise take the SMs
-  /// that fall idle first, which can be neighbours that share their way to memory.
-  bool holds_product_back = false;
+
+  // Neighbouring SMs share their way to memory, and a product that takes the SMs as they fall idle can crowd
+  // onto some of them. There are two remedies.
+  bool keeps_idle_sms = false;      ///< from the product, which then takes those of the one before it
+  bool holds_product_back = false;  ///< until the one before it has ended, and all SMs are alike
 };
 
 /// Quantizes each row of `x` in one pass. Rows of `codes` are `stride` bytes apart, and zero after x's

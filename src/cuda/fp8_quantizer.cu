@@ -20,6 +20,10 @@ constexpr int kChunk = 8;
 constexpr int kMaxThreads = 1024;
 constexpr int kThreadsBesideGemm = 256;  // of 64 registers
 
+/// Shared memory that a block can claim, though it uses none: a narrow tile's CTA fits beside one such block,
+/// but not beside the two or more on an idle SM.
+constexpr int kBallastBytes = 56 << 10;
+
 /// Columns after those that a block holds are read twice.
 template <class T>
 constexpr int kHeldChunks = 128 / (kChunk * sizeof(T));
@@ -153,19 +157,19 @@ __device__ __forceinline__ std::uint32_t row_maximum(std::uint32_t value) {
   return __reduce_max_sync(~0U, lane < warps ? of_warp[lane] : 0);
 }
 
-/// Both are multiples of 16.
-__device__ __forceinline__ void prefetch([[maybe_unused]] const void* first, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(first), "r"(bytes) : "memory");
-#endif
+__device__ __forceinline__ void prefetch_line(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
 }
 
 __device__ __forceinline__ void prefetch(const FirstWeights& weights) {
-  if (weights.bytes == 0 || threadIdx.y > 0) return;
-  for (int i = threadIdx.x * gridDim.x + blockIdx.x; i < weights.rows * weights.runs;
-       i += gridDim.x * blockDim.x) {
-    prefetch(weights.data + i / weights.runs * weights.row_pitch + i % weights.runs * weights.run_pitch,
-             weights.bytes);
+  const int threads = blockDim.x * blockDim.y;
+  const int lines = weights.rows * weights.runs * weights.lines;
+  if (lines == 0) return;
+  for (int i = blockIdx.x * threads + threadIdx.y * blockDim.x + threadIdx.x; i < lines;
+       i += gridDim.x * threads) {
+    const int run = i / weights.lines;
+    prefetch_line(weights.data + run / weights.runs * weights.row_pitch +
+                  run % weights.runs * weights.run_pitch + i % weights.lines * kCacheLineBytes);
   }
 }
 
@@ -181,8 +185,8 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_
   const int first = threadIdx.x * kChunk;
   const int step = blockDim.x * kChunk;
   const int held_cols = kHeldChunks<T> * step;
-  if (kWhole && block >= 0 && first == 0 && job.x.cols > 0)
-    prefetch(values, min(job.x.cols, std::int64_t{held_cols}) * sizeof(T));
+  const int line = threadIdx.x * kCacheLineBytes / sizeof(T);
+  if (block >= 0 && line < job.x.cols) prefetch_line(values + line);
   prefetch(job.next);
   wait_for_predecessor();
   admit_successor();
@@ -247,21 +251,22 @@ int spare_blocks(const Gpu& gpu, int blocks, const QuantizerHints& hints) {
   return std::max(gpu.sm_count - blocks, 16 * idle <= gpu.sm_count ? on_idle : 0);
 }
 
-template <class T, __nv_fp8_interpretation_t kCode>
+template <class T, __nv_fp8_interpretation_t kCode, bool kWhole>
 void launch_quantizer(const Context& context, Job job, const QuantizerHints& hints) {
+  constexpr auto kKernel = quantize_fp8_kernel<T, kCode, kWhole>;
   const Gpu gpu = current_gpu();
   const dim3 block = block_for(gpu, job, kHeldChunks<T>, hints.has_room);
   const int blocks = static_cast<int>(ceil_div<std::int64_t>(job.x.rows, block.y));
   job.spare_blocks = spare_blocks(gpu, blocks, hints);
-  const bool whole = job.x.cols % kChunk == 0 &&
-                     rows_are_aligned(job.x.data, job.x.stride * sizeof(T), sizeof(uint4)) &&
-                     rows_are_aligned(job.codes, job.stride, sizeof(uint2));
+  const bool has_ballast = hints.keeps_idle_sms && blocks <= gpu.sm_count;
+  if (has_ballast) allow_shared_bytes<kKernel, kBallastBytes>(gpu);
   // Little L1 limits the loads in flight, which only few rows can afford.
   launch_dependent(gpu, stream_of(context),
                    {.blocks = static_cast<unsigned>(job.spare_blocks + blocks),
                     .threads = block,
-                    .beside_gemm = job.x.rows <= 4 * gpu.sm_count},
-                   whole ? quantize_fp8_kernel<T, kCode, true> : quantize_fp8_kernel<T, kCode, false>, job);
+                    .shared_bytes = has_ballast ? kBallastBytes : 0,
+                    .most_shared = job.x.rows <= 4 * gpu.sm_count},
+                   kKernel, job);
 }
 
 }  // namespace
@@ -275,9 +280,13 @@ void quantize_fp8(const Context& context, Format format, ConstMatrix x, std::uin
                 .tiled_order = tiled_order,
                 .holds_product_back = hints.holds_product_back,
                 .next = hints.first_weights};
+  const bool whole = x.cols % kChunk == 0 &&
+                     rows_are_aligned(x.data, x.stride * size_of(x.dtype), sizeof(uint4)) &&
+                     rows_are_aligned(codes, stride, sizeof(uint2));
   visit(x.dtype, [&]<class T>(T) {
-    (format == kFp8E4M3 ? launch_quantizer<T, __NV_E4M3> : launch_quantizer<T, __NV_E5M2>)(context, job,
-                                                                                           hints);
+    const auto e4m3 = whole ? launch_quantizer<T, __NV_E4M3, true> : launch_quantizer<T, __NV_E4M3, false>;
+    const auto e5m2 = whole ? launch_quantizer<T, __NV_E5M2, true> : launch_quantizer<T, __NV_E5M2, false>;
+    (format == kFp8E4M3 ? e4m3 : e5m2)(context, job, hints);
   });
 }
 

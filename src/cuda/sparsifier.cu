@@ -85,7 +85,7 @@ void sparsify(const Context& context, ConstMatrix x, SparsifyOptions options, st
   const LaunchShape shape{.blocks = striding_grid(rows),
                           .threads = kThreads,
                           .shared_bytes = stages ? static_cast<int>(row_bytes) : 0,
-                          .beside_gemm = rows <= gpu.sm_count};
+                          .most_shared = rows <= gpu.sm_count};
   visit(x.dtype, [&]<class T>(T) {
     launch_dependent(gpu, stream_of(context), shape, sparsify_kernel<T>, x, options, rows,
                      static_cast<int>(shape.shared_bytes / sizeof(uint4)), values, meta, scale);

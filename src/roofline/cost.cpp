@@ -104,6 +104,7 @@ sm90::Problem hopper_problem(const Recipe& recipe, Shape s) {
   if (recipe.sparse == Sparse::kActivations)
     problem = {.m = s.n, .n = s.m, .k = s.k, .bits = kSparseBits, .sparse = sm90::Sparse::kActivations};
   if (recipe.fp8_activations) problem.math = sm90::math_of(recipe.accumulation);
+  problem.follows_quantizer = recipe.fp8_activations;
   return problem;
 }
 

@@ -173,7 +173,8 @@ TEST(HopperTileChoice, ChoicesAreSoundAndReachEveryTile) {
                           .k = extent(15),
                           .bits = 4 + (trial % 5),
                           .math = math,
-                          .sparse = sparse};
+                          .sparse = sparse,
+                          .follows_quantizer = math != Math::k16Bit && trial % 7 < 4};
     const int sm_count = std::vector{132, 114, 78, 16, 1}[trial / 5 % 5];
     tiles.insert(checked_tile(problem, sm_count));
   }

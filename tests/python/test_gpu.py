@@ -104,7 +104,6 @@ def test_every_fp8_tile_is_exact_on_small_integers(operands, mode):
         return
     if operands != "fp6-a8":
         expected |= {"256_multicast", "256_multicast_splitk"}
-        expected -= {"256_splitk"} if mode == "fast_accum" else set()
     assert without_helped(used) == expected
 
 

@@ -26,7 +26,8 @@ Choice choice_for(const Gpu& gpu, const Fp8Product& product) {
                       .k = seen.w.cols,
                       .bits = seen.w.is_sparse() ? kOctetBytes : seen.w.format.bits(),
                       .math = math_of(product.accumulation),
-                      .sparse = seen.w.is_sparse() ? sparse : Sparse::kNeither});
+                      .sparse = seen.w.is_sparse() ? sparse : Sparse::kNeither,
+                      .follows_quantizer = product.follows_quantizer});
 }
 
 TmaMatrix as_tma(const Fp8Matrix& matrix) {
@@ -43,18 +44,18 @@ FirstWeights first_weights(const Choice& choice, const Fp8Product& product) {
   const bool runs_are_alike =
       schedule.workers == schedule.tiles() * schedule.sharers && schedule.steps % schedule.sharers == 0;
   if (!starts_late || !runs_are_alike || product.has_tiled_weights() || product.x.is_sparse() ||
-      w.copy_bytes() > 0 || w.cols % 16 != 0)
+      w.copy_bytes() > 0)
     return {};
   const std::int64_t run_pitch =
       schedule.steps / schedule.sharers * kStepCols / (product.w.is_sparse() ? 2 : 1);
   const std::int64_t last_run = w.cols - ((schedule.sharers - 1) * run_pitch);
-  const std::int64_t affordable = kMostBytes / (w.rows * schedule.sharers) / 128 * 128;
+  const std::int64_t affordable = kMostBytes / (w.rows * schedule.sharers);
   return {.data = product.w.codes,
           .row_pitch = w.stride,
           .run_pitch = run_pitch,
           .rows = static_cast<int>(w.rows),
           .runs = schedule.sharers,
-          .bytes = static_cast<int>(std::min({kMostRunBytes, affordable, last_run}))};
+          .lines = static_cast<int>(std::min({kMostRunBytes, affordable, last_run}) / kCacheLineBytes)};
 }
 
 template <class Weight4M3, class Weight5M2, Output kOutput>
@@ -90,13 +91,17 @@ QuantizerHints fp8_quantizer_hints(const Gpu& gpu, const Fp8Product& product) {
   const TileShape tile = choice.shape();
   // With fewer CTAs, or nearly all SMs taken, their places matter less than an early start.
   const bool places_matter = 2 * choice.ctas() > gpu.sm_count && 8 * choice.ctas() < 7 * gpu.sm_count;
-  const bool waits_for_memory =
-      product.x.rows <= 64 && !product.w.is_sparse() && !product.has_tiled_weights();
+  const bool is_narrow = tile.tokens <= 64;
+  // Such CTAs end so far apart that the first leave before the next kernel can keep their SMs.
+  const bool ends_raggedly = is_narrow && product.x.rows <= tile.tokens &&
+                             choice.schedule.longest_run() >= 32 && !product.w.is_sparse() &&
+                             !product.has_tiled_weights();
   return {.first_weights = first_weights(choice, product),
           .ctas = choice.ctas(),
           .has_room =
               tile.leaves_room(tile.promotion(math_of(product.accumulation)), product.has_tiled_weights()),
-          .holds_product_back = places_matter && waits_for_memory};
+          .keeps_idle_sms = is_narrow,
+          .holds_product_back = places_matter && ends_raggedly};
 }
 
 void fp8_product(const Gpu& gpu, cudaStream_t stream, const Fp8Product& product, std::byte* workspace) {

@@ -14,9 +14,7 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
-#include <mutex>
 
 #include "cuda/dependent_launch.cuh"
 #include "cuda/sm90/cluster_sums.cuh"
@@ -182,20 +180,13 @@ void launch_gemm(const Gpu& gpu, cudaStream_t stream, const typename G::Params& 
   // More than half of an SM's, so that it holds one CTA: with dependent launch, two CTAs of the next GEMM
   // would otherwise crowd onto the first SMs to fall idle. The rest leaves room for a quantizer.
   constexpr int kSharedBytes = std::max<int>(sizeof(typename G::Stages::Storage), 115 * 1024);
-  static std::array<std::once_flag, kMaxGpus> configured;
-  std::call_once(configured[gpu.index], [] {
-    check(cudaFuncSetAttribute(gemm_kernel<G>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-          "reserving shared memory");
-    check(cudaFuncSetAttribute(gemm_kernel<G>, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared),
-          "reserving shared memory");
-  });
-
+  allow_shared_bytes<gemm_kernel<G>, kSharedBytes>(gpu);
   launch_dependent(gpu, stream,
                    {.blocks = static_cast<unsigned>(params.schedule.ctas(G::kTile.cluster)),
                     .threads = G::kThreads,
                     .shared_bytes = kSharedBytes,
-                    .cluster = G::kTile.cluster * params.schedule.sharers},
+                    .cluster = G::kTile.cluster * params.schedule.sharers,
+                    .most_shared = true},
                    gemm_kernel<G>, params);
 }
 

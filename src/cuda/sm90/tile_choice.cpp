@@ -93,7 +93,7 @@ std::vector<Candidate> candidates_for(const Problem& problem, int sm_count) {
   for (int index = 0; index < std::ssize(kTiles); ++index) {
     const TileShape tile = kTiles[index];
     if (!is_compiled(tile, problem.math, problem.bits, problem.sparse)) continue;
-    if (!candidates.empty() && tile.tokens > 2 * problem.m) continue;  // a narrower one has room
+    if (!candidates.empty() && tile.tokens > 3 * problem.m) continue;  // a narrower one has room
     for_each_schedule(problem, tile, sm_count, [&](const Schedule& schedule) {
       const Choice choice{.tile = index, .schedule = schedule};
       candidates.push_back(

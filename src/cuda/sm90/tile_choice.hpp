@@ -39,6 +39,7 @@ struct Problem {
   int bits;  ///< of a weight
   Math math = Math::k16Bit;
   Sparse sparse = Sparse::kNeither;
+  bool follows_quantizer = false;
 
   bool operator==(const Problem&) const = default;
 };

@@ -1,5 +1,5 @@
 // The estimate that ranks the choices. Its costs, in microseconds, are fitted to timings of every candidate
-// (tools/tile_sweep.cpp) on an H100, for layers of 288 x 768 to 57344 x 8192 at 3 to 4096 tokens. They are
+// (tools/tile_sweep.cpp) on an H100, for layers of 64 x 3584 to 57344 x 8192 at 1 to 2048 tokens. They are
 // fitted for the ranking, so the estimate is no prediction of a time.
 #include <algorithm>
 #include <cmath>
@@ -28,58 +28,56 @@ struct StepCost {
   double power_per_token;  ///< this one is shared out among all SMs, idle ones too
 };
 
-constexpr StepCost kDecodeStep{{0.267, 0.00215}, 0.0041, 0.00195};
-constexpr StepCost kFp8Step{{0.185, 0.000388}, 0.00209, 0.00217};
-constexpr StepCost kWidenStep{{0.281, 0.000381}, 0.00215, 0.00168};
-constexpr StepCost kSparseStep{{0.157, 0.000153}, 0.00119, 0.000647};
-constexpr double kMulticastSlowdown = 1.04;  // two CTAs wait for each other's consumers
-constexpr double kMulticastStart = 1.45;
+constexpr StepCost kDecodeStep{{0.242, 0.00186}, 0.0035, 0.00161};
+constexpr StepCost kFp8Step{{0.2, 0.000641}, 0.00193, 0.00207};
+constexpr StepCost kWidenStep{{0.286, 0.000392}, 0.00211, 0.00181};
+constexpr StepCost kSparseStep{{0.165, 0.000222}, 0.000949, 0.000607};
+constexpr double kSparsePromotionPerToken = 0.000286;  // a dense step's wgmmas hide it
+constexpr double kMulticastSlowdown = 1.02;            // two CTAs wait for each other's consumers
+constexpr double kMulticastStart = 1.47;
+constexpr double kWideWideningStart = 0.433;  // the quantizer neither fits beside it nor places it
 
 /// What depends on the kernels around this one: another product, or a quantizer.
 struct Surroundings {
   Cost hand_over;
   Cost merge;  ///< for each doubling of a cluster
   double cta;
-  double no_room;      ///< for the next product, with over half of the SMs taken
-  double no_prefetch;  ///< then too, for each microsecond of reading that it could have done early
-  double no_room_for_clusters;
+  double idle_sms;  ///< the share that reading takes longer for each share of the SMs that is idle
 };
 
-constexpr Surroundings kBetweenProducts{.hand_over = {0.366, 0.00871},
-                                        .merge = {0.12, 0.00457},
-                                        .cta = 0.00428,
-                                        .no_room = 0.279,
-                                        .no_prefetch = 0.0165,
-                                        .no_room_for_clusters = 0.222};
-constexpr Surroundings kAfterQuantizer{.hand_over = {0.563, 0.00871},
-                                       .merge = {0.0178, 0.00508},
-                                       .cta = 0.000624,
-                                       .no_room = 0.0503,
-                                       .no_prefetch = 0.0227,
-                                       .no_room_for_clusters = 0.0454};
+constexpr Surroundings kBetweenProducts{
+    .hand_over = {0.299, 0.00753}, .merge = {0.0782, 0.00395}, .cta = 0.00195, .idle_sms = 0.253};
+constexpr Surroundings kAfterQuantizer{
+    .hand_over = {0.808, 0.0098}, .merge = {0.0133, 0.00574}, .cta = 0.00207, .idle_sms = 0};
+
+// Of leaving the next product no room to start early.
+constexpr double kNoRoom = 0.252;
+constexpr double kNoPrefetch = 0.0131;  // for each microsecond of reading that it could have done
 constexpr double kLongestPrefetch = 6;
-/// Added to no_prefetch for dense FP8, if halving the tiles of at most 32 tokens takes under 2/3 of the SMs.
-constexpr double kThinSplitNoPrefetch = 0.3;
+constexpr double kNoRoomForClusters = 0.184;
 
 // Bytes a microsecond.
-constexpr double kMemoryRate = 3.28e6;
-constexpr double kL2Rate = 1.09e7;
-constexpr double kL2RateOfOneSm = 2.22e5;
-constexpr double kMemoryRateOfOneSm = 8.91e4;
+constexpr double kMemoryRate = 3.77e6;
+constexpr double kL2Rate = 1.5e7;
+constexpr double kL2RateOfOneSm = 1.61e5;
+constexpr double kMemoryRateOfOneSm = 1.21e5;
 constexpr double kL2Bytes = 50e6;
-constexpr double kWeightsReadAgain = 0.189;
+constexpr double kWeightsReadAgain = 0.272;
+
+// With sparse activations, the tile's tokens are the weights, and come from memory.
+constexpr double kExchangedL2Load = 1.63;
+constexpr double kExchangedMulticastStart = 0.298;
 
 // Workers at different places along K share less in L2, and the less the more of it the tokens fill.
-constexpr double kOutOfStepLoss = 0.00999;
-constexpr double kOutOfStepLossPerByte = 4.61e-9;
+constexpr double kOutOfStepLoss = 0.0102;
+constexpr double kOutOfStepLossPerByte = 6.19e-9;
 
-constexpr double kStorePerToken = 0.013;
-constexpr double kNextTile = 0.676;
-constexpr double kHelpedHandOverShare = 0.803;
-constexpr Cost kCollectPeer{0.128, 0.00506};
-constexpr Cost kSecondSegment{0.303, 0.00533};
-constexpr double kSeveralNarrowTiles = 0.227;
-constexpr double kCrowdOfNarrowestTiles = 0.5;
+constexpr double kStorePerToken = 0.0132;
+constexpr double kNextTile = 0.632;
+constexpr Cost kCollectPeer{0.0736, 0.00567};
+constexpr Cost kSecondSegment{0.566, 0.0042};
+constexpr double kSeveralNarrowTiles = 0.119;
+constexpr double kNextNarrowestTile = 0.0195;
 
 /// Limits overlap, but not perfectly when they are close.
 double overlapped(std::initializer_list<double> limits) {
@@ -96,15 +94,14 @@ class Estimate {
         ctas_(choice.ctas()),
         tile_(choice.shape()),
         s_(choice.schedule),
-        around_(problem.math == Math::k16Bit ? kBetweenProducts : kAfterQuantizer),
+        around_(problem.follows_quantizer ? kAfterQuantizer : kBetweenProducts),
         token_tiles_(s_.token_tiles * s_.abreast),
         weight_bytes_(1.0 * kCtaRows * kStepCols * problem.bits / 8),
         token_bytes_(kStepCols * (problem.math == Math::k16Bit ? 2 : 1)),
         tokens_bytes_(token_bytes_ * static_cast<double>(problem.m) / token_tiles_) {}
 
   [[nodiscard]] double microseconds() const {
-    return mainloop() + stores() + settling() + crowding() + narrow_tiles() +
-           (tile_.cluster > 1 ? kMulticastStart : 0);
+    return start() + mainloop() + promotions() + stores() + settling() + crowding() + narrow_tiles();
   }
 
  private:
@@ -114,17 +111,28 @@ class Estimate {
     return problem_.bits == 8 ? kFp8Step : kWidenStep;
   }
 
+  [[nodiscard]] bool is_exchanged() const { return problem_.sparse == Sparse::kActivations; }
+
+  /// A CTA finds in L2 what more than two of them read.
+  [[nodiscard]] double step_bytes_from_memory() const {
+    if (is_exchanged()) return problem_.n <= std::int64_t{2} * kCtaRows ? tokens_bytes_ / tile_.cluster : 0;
+    return token_tiles_ <= 2 ? weight_bytes_ : 0;
+  }
+
   [[nodiscard]] double step() const {
     const double tokens = tile_.tokens;
     const double math = std::max(step_cost().issue.of(tokens), step_cost().tensor_per_token * tokens);
     return overlapped({math * (tile_.cluster > 1 ? kMulticastSlowdown : 1),
                        (weight_bytes_ + tokens_bytes_) / kL2RateOfOneSm,
-                       token_tiles_ <= 2 ? weight_bytes_ / kMemoryRateOfOneSm : 0});
+                       step_bytes_from_memory() / kMemoryRateOfOneSm});
   }
 
   [[nodiscard]] double memory() const {
-    const double passes = 1 + (token_tiles_ > 1 ? kWeightsReadAgain : 0);
-    return passes * static_cast<double>(problem_.n * problem_.k) * problem_.bits / 8 / kMemoryRate;
+    const std::int64_t bytes =
+        is_exchanged() ? problem_.m * problem_.k : problem_.n * problem_.k / 8 * problem_.bits;
+    const double passes = 1 + ((is_exchanged() ? s_.row_tiles : token_tiles_) > 1 ? kWeightsReadAgain : 0);
+    const double idle = 1 - (static_cast<double>(ctas_) / sm_count_);
+    return passes * static_cast<double>(bytes) / kMemoryRate * (1 + (around_.idle_sms * idle));
   }
 
   [[nodiscard]] double out_of_step_loss() const {
@@ -140,7 +148,8 @@ class Estimate {
     const double reading = memory();
     const double busiest = static_cast<double>(s_.longest_run()) * one_step;
     const double all_steps = static_cast<double>(s_.tiles()) * s_.steps * tile_.cluster * s_.abreast;
-    const double l2 = all_steps * (weight_bytes_ + (tokens_bytes_ / tile_.cluster)) / kL2Rate;
+    const double shared_bytes = tokens_bytes_ / tile_.cluster * (is_exchanged() ? kExchangedL2Load : 1);
+    const double l2 = all_steps * (weight_bytes_ + shared_bytes) / kL2Rate;
     const double power = all_steps / sm_count_ * step_cost().power_per_token * tile_.tokens;
 
     // A last wave of few SMs cannot keep memory busy.
@@ -163,33 +172,35 @@ class Estimate {
     // Packets are half tickets, but are sent only for tokens that exist.
     const auto sent = static_cast<double>(
         tile_.sends_packets() ? 2 * std::min<std::int64_t>(problem_.m + 1, tile_.tokens) : tile_.tokens);
-    return (around_.hand_over.of(sent) * (s_.has_helpers() ? kHelpedHandOverShare : 1)) +
-           (s_.most_peers() * kCollectPeer.of(sent)) + (s_.straddles() ? kSecondSegment.of(tile_.tokens) : 0);
+    return around_.hand_over.of(sent) + (s_.most_peers() * kCollectPeer.of(sent)) +
+           (s_.straddles() ? kSecondSegment.of(tile_.tokens) : 0);
   }
 
-  [[nodiscard]] bool takes_over_half() const { return 2 * ctas_ > sm_count_; }
-
-  [[nodiscard]] bool is_thin_split() const {
-    const bool is_dense_fp8 =
-        problem_.math != Math::k16Bit && problem_.sparse == Sparse::kNeither && problem_.bits == 8;
-    return is_dense_fp8 && token_tiles_ == 1 && tile_.tokens <= 32 && ctas_ == 2 * s_.tiles() &&
-           3 * ctas_ < 2 * sm_count_;
-  }
-
-  /// The next product can start early only on SMs that this one leaves free.
+  /// Without a quantizer between them, the next product can start early only on SMs that this one leaves
+  /// free.
   [[nodiscard]] double crowding() const {
-    const double no_prefetch = around_.no_prefetch + (is_thin_split() ? kThinSplitNoPrefetch : 0);
     double cost = around_.cta * ctas_;
-    if (takes_over_half()) cost += around_.no_room + (no_prefetch * std::min(memory(), kLongestPrefetch));
-    if (s_.sharers > 2 && 2 * ctas_ > sms_for_clusters(sm_count_, s_.sharers))
-      cost += around_.no_room_for_clusters;
+    if (problem_.follows_quantizer) return cost;
+    if (2 * ctas_ > sm_count_) cost += kNoRoom + (kNoPrefetch * std::min(memory(), kLongestPrefetch));
+    // The largest clusters can fill about 7/8 of the SMs.
+    if (s_.sharers == kConsumerWarps && 16 * ctas_ > 7 * sm_count_) cost += kNoRoomForClusters;
     return cost;
   }
 
   /// Of cutting the tokens into several tiles where a wider one would hold them.
   [[nodiscard]] double narrow_tiles() const {
     if (token_tiles_ == 1 || tile_.tokens >= 128) return 0;
-    return kSeveralNarrowTiles + (tile_.tokens <= 16 && takes_over_half() ? kCrowdOfNarrowestTiles : 0);
+    return kSeveralNarrowTiles + (tile_.tokens <= 16 ? kNextNarrowestTile * (token_tiles_ - 1) : 0);
+  }
+
+  [[nodiscard]] double promotions() const {
+    if (problem_.sparse == Sparse::kNeither || tile_.promotion(problem_.math) == Promotion::kNever) return 0;
+    return kSparsePromotionPerToken * tile_.tokens * static_cast<double>(s_.longest_run());
+  }
+
+  [[nodiscard]] double start() const {
+    if (tile_.cluster > 1) return is_exchanged() ? kExchangedMulticastStart : kMulticastStart;
+    return &step_cost() == &kWidenStep && tile_.tokens > 64 ? kWideWideningStart : 0;
   }
 
   Problem problem_;
