@@ -28,14 +28,14 @@ struct StepCost {
   double power_per_token;  ///< this one is shared out among all SMs, idle ones too
 };
 
-constexpr StepCost kDecodeStep{{0.242, 0.00186}, 0.0035, 0.00161};
-constexpr StepCost kFp8Step{{0.2, 0.000641}, 0.00193, 0.00207};
-constexpr StepCost kWidenStep{{0.286, 0.000392}, 0.00211, 0.00181};
-constexpr StepCost kSparseStep{{0.165, 0.000222}, 0.000949, 0.000607};
-constexpr double kSparsePromotionPerToken = 0.000286;  // a dense step's wgmmas hide it
+constexpr StepCost kDecodeStep{{0.242, 0.00196}, 0.0036, 0.00189};
+constexpr StepCost kFp8Step{{0.201, 0.000675}, 0.00194, 0.0022};
+constexpr StepCost kWidenStep{{0.285, 0.00043}, 0.00214, 0.00194};
+constexpr StepCost kSparseStep{{0.163, 0.000268}, 0.000933, 0.000733};
+constexpr double kSparsePromotionPerToken = 0.000277;  // a dense step's wgmmas hide it
 constexpr double kMulticastSlowdown = 1.02;            // two CTAs wait for each other's consumers
-constexpr double kMulticastStart = 1.47;
-constexpr double kWideWideningStart = 0.433;  // the quantizer neither fits beside it nor places it
+constexpr double kMulticastStart = 1.5;
+constexpr double kWideWideningStart = 0.42;  // the quantizer neither fits beside it nor places it
 
 /// What depends on the kernels around this one: another product, or a quantizer.
 struct Surroundings {
@@ -46,38 +46,39 @@ struct Surroundings {
 };
 
 constexpr Surroundings kBetweenProducts{
-    .hand_over = {0.299, 0.00753}, .merge = {0.0782, 0.00395}, .cta = 0.00195, .idle_sms = 0.253};
+    .hand_over = {0.286, 0.0069}, .merge = {0.0758, 0.00426}, .cta = 0.00198, .idle_sms = 0.227};
 constexpr Surroundings kAfterQuantizer{
-    .hand_over = {0.808, 0.0098}, .merge = {0.0133, 0.00574}, .cta = 0.00207, .idle_sms = 0};
+    .hand_over = {0.747, 0.0102}, .merge = {0.013, 0.006}, .cta = 0.00195, .idle_sms = 0};
 
 // Of leaving the next product no room to start early.
-constexpr double kNoRoom = 0.252;
-constexpr double kNoPrefetch = 0.0131;  // for each microsecond of reading that it could have done
+constexpr double kNoRoom = 0.249;
+constexpr double kNoPrefetch = 0.0143;  // for each microsecond of reading that it could have done
 constexpr double kLongestPrefetch = 6;
-constexpr double kNoRoomForClusters = 0.184;
+constexpr double kNoRoomForClusters = 0.186;
 
 // Bytes a microsecond.
-constexpr double kMemoryRate = 3.77e6;
-constexpr double kL2Rate = 1.5e7;
-constexpr double kL2RateOfOneSm = 1.61e5;
-constexpr double kMemoryRateOfOneSm = 1.21e5;
+constexpr double kMemoryRate = 3.7e6;
+constexpr double kL2Rate = 1.46e7;
+constexpr double kL2RateOfOneSm = 1.55e5;
+constexpr double kMemoryRateOfOneSm = 1.23e5;
 constexpr double kL2Bytes = 50e6;
-constexpr double kWeightsReadAgain = 0.272;
+constexpr double kWeightsReadAgain = 0.27;
 
 // With sparse activations, the tile's tokens are the weights, and come from memory.
-constexpr double kExchangedL2Load = 1.63;
-constexpr double kExchangedMulticastStart = 0.298;
+constexpr double kExchangedL2Load = 1.61;
+constexpr double kExchangedMulticastStart = 0.268;
 
 // Workers at different places along K share less in L2, and the less the more of it the tokens fill.
-constexpr double kOutOfStepLoss = 0.0102;
-constexpr double kOutOfStepLossPerByte = 6.19e-9;
+constexpr double kOutOfStepLoss = 0.0113;
+constexpr double kOutOfStepLossPerByte = 6.21e-9;
 
-constexpr double kStorePerToken = 0.0132;
-constexpr double kNextTile = 0.632;
-constexpr Cost kCollectPeer{0.0736, 0.00567};
-constexpr Cost kSecondSegment{0.566, 0.0042};
-constexpr double kSeveralNarrowTiles = 0.119;
-constexpr double kNextNarrowestTile = 0.0195;
+constexpr double kStorePerToken = 0.0127;
+constexpr double kNextTile = 0.581;
+constexpr Cost kCollectPeer{0.0751, 0.00459};
+constexpr double kFence = 0.414;  // before the ticket, which packets do without and helpers have time for
+constexpr Cost kSecondSegment{0.29, 0.0041};
+constexpr double kSeveralNarrowTiles = 0.121;
+constexpr double kNextNarrowestTile = 0.02;
 
 /// Limits overlap, but not perfectly when they are close.
 double overlapped(std::initializer_list<double> limits) {
@@ -172,7 +173,8 @@ class Estimate {
     // Packets are half tickets, but are sent only for tokens that exist.
     const auto sent = static_cast<double>(
         tile_.sends_packets() ? 2 * std::min<std::int64_t>(problem_.m + 1, tile_.tokens) : tile_.tokens);
-    return around_.hand_over.of(sent) + (s_.most_peers() * kCollectPeer.of(sent)) +
+    const double fence = tile_.sends_packets() || s_.has_helpers() ? 0 : kFence;
+    return around_.hand_over.of(sent) + fence + (s_.most_peers() * kCollectPeer.of(sent)) +
            (s_.straddles() ? kSecondSegment.of(tile_.tokens) : 0);
   }
 
