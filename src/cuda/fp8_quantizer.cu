@@ -245,7 +245,8 @@ dim3 block_for(const Gpu& gpu, const Job& job, int held_chunks, bool has_room) {
 /// The first blocks crowd onto the SMs that the product before them left idle, and the rest go one to an SM.
 /// So the first ones get no rows. With a block on every SM, the next product's CTAs also spread more evenly.
 int spare_blocks(const Gpu& gpu, int blocks, const QuantizerHints& hints) {
-  if (hints.ctas == 0 || blocks > gpu.sm_count) return 0;
+  // A small product crowds nothing, and spare blocks would only delay it.
+  if (4 * hints.ctas <= gpu.sm_count || blocks > gpu.sm_count) return 0;
   const int idle = gpu.sm_count - hints.ctas;
   const int on_idle = idle * kMaxThreads / kThreadsBesideGemm;
   return std::max(gpu.sm_count - blocks, 16 * idle <= gpu.sm_count ? on_idle : 0);
