@@ -50,7 +50,7 @@ struct Fp8Product {
 inline constexpr int kCacheLineBytes = 128;
 
 /// The weights that a product reads first: `lines` cache lines at each of `runs` places in each row. A
-/// product with a wide tile cannot start beside its quantizer, which therefore asks L2 for them.
+/// product with a wide tile starts late or asks for few, so its quantizer asks L2 for them.
 struct FirstWeights {
   const std::uint8_t* data = nullptr;
   std::int64_t row_pitch = 0;

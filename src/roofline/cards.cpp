@@ -39,23 +39,23 @@ constexpr std::array<Figure, kFigureCount> kFigures{{
 
 /// From `hemibit roofline --calibrate` on an H100 SXM.
 void assume_hopper_kernels(Card& card) {
-  card.dense_launch_us = 3.677;
-  card.dense_memory_share = 0.9087;
-  card.dense_share = 0.7998;
-  card.throttle = 0.1882;
-  card.quantize_us = 2.111;
-  card.launch_us = 1.949;
-  card.memory_share = 0.9342;
-  card.weight_only_share = 0.8591;
-  card.fp8_share = 0.7681;
-  card.fast_fp8_share = 0.7822;
-  card.sparse_share = 0.6512;
-  card.decode_us = 0.2103;
-  card.widen_us = 0.09069;
-  card.metadata_us = 0.04046;
-  card.sm_read_gb_s = 425.7;
-  card.sm_write_gb_s = 31.34;
-  card.split_us = 0.02501;
+  card.dense_launch_us = 3.362;
+  card.dense_memory_share = 0.8673;
+  card.dense_share = 0.8113;
+  card.throttle = 0.2168;
+  card.quantize_us = 1.176;
+  card.launch_us = 1.789;
+  card.memory_share = 0.9413;
+  card.weight_only_share = 0.8822;
+  card.fp8_share = 0.7957;
+  card.fast_fp8_share = 0.8163;
+  card.sparse_share = 0.8907;
+  card.decode_us = 0.2072;
+  card.widen_us = 0.1025;
+  card.metadata_us = 0.1428;
+  card.sm_read_gb_s = 64.86;
+  card.sm_write_gb_s = 31.15;
+  card.split_us = 0.04203;
 }
 
 Card h100_sxm() {

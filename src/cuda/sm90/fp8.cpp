@@ -40,10 +40,10 @@ FirstWeights first_weights(const Choice& choice, const Fp8Product& product) {
   constexpr std::int64_t kMostRunBytes = 512;
   const Schedule& schedule = choice.schedule;
   const TmaMatrix w = as_tma(product.w);
-  const bool starts_late = choice.shape().tokens > 128 && product.x.rows <= choice.shape().tokens;
+  const bool is_one_wide_tile = choice.shape().tokens > 128 && product.x.rows <= choice.shape().tokens;
   const bool runs_are_alike =
       schedule.workers == schedule.tiles() * schedule.sharers && schedule.steps % schedule.sharers == 0;
-  if (!starts_late || !runs_are_alike || product.has_tiled_weights() || product.x.is_sparse() ||
+  if (!is_one_wide_tile || !runs_are_alike || product.has_tiled_weights() || product.x.is_sparse() ||
       w.copy_bytes() > 0)
     return {};
   const std::int64_t run_pitch =

@@ -1,4 +1,4 @@
-// The three ways in which a consumer sums FP8 products. The tensor cores keep few bits of a running sum, so
+// The ways in which a consumer sums FP8 products. The tensor cores keep few bits of a running sum, so
 // the accurate ones let them sum one step or two, and add that in float32.
 //
 // Each takes and releases the stages of `steps` >= 1 steps.
