@@ -21,6 +21,8 @@ namespace sm90 = cuda::sm90;
 constexpr int kStepColumns = kTileCols * kBandTileMultiple;
 constexpr int kSparseBits = kOctetBytes;  // of eight values: four that are kept, and a byte of positions
 constexpr double kThrottleOnsetUs = 2000;
+constexpr double kDenseFillColumns = 768;
+constexpr double kDenseFillShare = 0.3;
 
 double real(std::int64_t count) { return static_cast<double>(count); }
 
@@ -63,10 +65,16 @@ double tensor_step(const Card& card, double tile_area, double tflops) {
   return 2 * tile_area * kStepColumns * card.sm_count / (tflops * 1e6);
 }
 
+/// On Hopper, part of bf16's fixed cost grows with K up to a limit, as a pipeline that fills would.
+double dense_launch(const Card& card, Shape s) {
+  const double unfilled = card.hopper ? std::max(1 - (real(s.k) / kDenseFillColumns), 0.0) : 0;
+  return card.dense_launch_us * (1 - (kDenseFillShare * unfilled));
+}
+
 /// A kernel that fills the card on any shape, at the rates that bf16 reaches.
 Estimate ideal_kernel(const Card& card, const Recipe& recipe, Shape s) {
   Estimate parts = traffic(card, recipe, s, card.dense_memory_share);
-  parts.launch = card.dense_launch_us;
+  parts.launch = dense_launch(card, s);
   parts.compute = 2 * real(s.m * s.k) * real(s.n) / (peak_tflops(card, recipe) * 1e6 * card.dense_share);
   parts.seconds = parts.quantizing + parts.launch + std::max(parts.memory, parts.compute);
   parts.hardware_bound = true;
@@ -85,7 +93,7 @@ Estimate dense_kernel(const Card& card, Shape s) {
   const std::int64_t tokens = std::min<std::int64_t>(round_up<std::int64_t>(s.m, 8), 128);
   const auto steps = ceil_div<std::int64_t>(s.k, kStepColumns);
   Estimate parts = traffic(card, {}, s, card.dense_memory_share);
-  parts.launch = card.dense_launch_us;
+  parts.launch = dense_launch(card, s);
   parts.compute = std::numeric_limits<double>::infinity();
   for (std::int64_t rows = 128; rows <= 256; rows += 32) {
     const std::int64_t tiles = ceil_div(s.n, rows) * ceil_div(s.m, tokens);
@@ -200,7 +208,7 @@ A tile has R rows and T tokens, and a step takes it 128 columns along K:
 bf16 on Hopper, with T up to 128 and the best R of 128, 160 .. 256:
 
   bandwidth     = dense_memory_share memory_tb_s
-  launch        = dense_launch_us
+  launch        = dense_launch_us (0.7 + 0.3 min(K, 768) / 768)
   compute       = waves of tiles * steps * tensor(dense_share); SMs share the steps if tiles are few
 
 Tuned kernels on Hopper, with R = 128 and the kernel's own choice of T and of split tiles:
@@ -214,7 +222,7 @@ Tuned kernels on Hopper, with R = 128 and the kernel's own choice of T and of sp
   share         = fp8_share, fast_fp8_share or sparse_share (times fp8_share / fast_fp8_share if accurate)
   Sparse activations take the weights' place as rows above 256 tokens, and otherwise count as dense.
 
-Any other card or format has a hardware bound, at bf16's bandwidth and launch:
+Any other card or format has a hardware bound, at bf16's bandwidth and launch (dense_launch_us off Hopper):
 
   time          = quantizing + launch + max(memory, 2 M K N / (dense_share peak)))";
 }
