@@ -11,6 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from hub import GPT2, download_error
 from huggingface_hub import constants as hub_constants
 from safetensors.torch import load_file, save_file
 
@@ -18,7 +19,6 @@ import hemibit as hb
 from hemibit.bench import decode, fp8_operands, fpx, layers, machine
 from hemibit.cli import app, bench, output
 from hemibit.cli.csv_file import write_csv
-from hemibit.compare import sources
 
 SMALL_FPX = ("bench", "fpx", "--device", "cpu", "--shapes", "64x128", "--tokens", "1,3", "--dtypes", "bf16")
 SMALL_FP8 = ("bench", "fp8", "--device", "cpu", "--shapes", "64x128", "--quantizer-shapes", "8x64")
@@ -330,14 +330,10 @@ def test_the_demo_falls_back_when_the_hub_is_down(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    ("name", "required"), [("HuggingFaceTB/SmolLM2-135M-Instruct", False), ("openai-community/gpt2", True)]
-)
-def test_fp6_keeps_a_real_model_close(run, tmp_path, name, required):
-    try:
-        sources.download(name)
-    except sources.DownloadError as error:
-        (pytest.fail if required and os.environ.get("CI") else pytest.skip)(str(error))
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", GPT2])
+def test_fp6_keeps_a_real_model_close(run, tmp_path, name):
+    if error := download_error(name):
+        pytest.skip(error)
     text = tmp_path / "text.txt"
     text.write_text(
         "The Moon goes round the Earth once a month, and the Earth goes round the Sun once a year."

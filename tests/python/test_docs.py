@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 import runpy
 import shutil
@@ -17,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import typer
+from hub import GPT2, download_error
 from manual import BLOCKS, PAGES, ROOT, SPANS
 from safetensors.torch import save_file
 
@@ -24,10 +24,8 @@ import hemibit as hb
 from hemibit import parallel
 from hemibit.checkpoint import manifest
 from hemibit.cli import app, main, output
-from hemibit.compare import sources
 
 PROGRAM = typer.main.get_command(app)
-GPT2 = "openai-community/gpt2"
 HUB_MODEL = re.compile(r"\b(?:HuggingFaceTB|openai-community)/[\w.-]+")
 NEEDS_GPU = re.compile(r'\.to\("cuda"|--(eager|profile|calibrate)\b|--shape llama')
 LONG = re.compile(rf"bench |roofline --calibrate|compare (--shape llama|{HUB_MODEL.pattern})")
@@ -111,14 +109,9 @@ def one_rank(monkeypatch):
         dist.destroy_process_group()
 
 
-@functools.cache
 def available_model(name):
     """The model of that name, or GPT-2 where the hub does not serve it."""
-    try:
-        sources.download(name)
-    except sources.DownloadError as error:
-        if name == GPT2:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    if error := download_error(name):
         warnings.warn(f"{GPT2} stands in for a model of the examples: {error}", stacklevel=1)
         return available_model(GPT2)
     return name
