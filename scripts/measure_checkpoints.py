@@ -28,7 +28,7 @@ from hemibit import cli
 from hemibit.bench import shapes
 from hemibit.checkpoint import files
 from hemibit.checkpoint.reader import open_checkpoint
-from hemibit.hf import folder as _  # noqa: F401, so that no step is charged for importing it
+from hemibit.integrations.transformers import folder as _  # noqa: F401, so that no step is charged for importing it
 
 # Layers and vocabulary. The first two differ tenfold, and the last has the real model's 1 GB tables.
 MODELS = {"small": (1, 1024), "large": (10, 10240), "wide": (4, 128256)}

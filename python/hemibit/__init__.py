@@ -3,20 +3,20 @@
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from hemibit import compat, fp8, fpx, hfp8, roofline, rowwise, sparse
+from hemibit import _pickles, compat, fp8, fpx, hfp8, roofline, rowwise, sparse
 from hemibit.checkpoint.model import load_, save
-from hemibit.convert import quantize_
-from hemibit.embedding import Embedding, EmbeddingBag
-from hemibit.hf import hook as _hook
+from hemibit.integrations.transformers import hook as _hook
 from hemibit.kernels import limit_kernels
-from hemibit.linear import Linear
-from hemibit.mlp import SquaredReLU, SquaredReLUMLP
+from hemibit.nn.embedding import Embedding, EmbeddingBag
+from hemibit.nn.linear import Linear
+from hemibit.nn.mlp import SquaredReLU, SquaredReLUMLP
+from hemibit.nn.weight import QuantizedWeight, quantize_weight
 from hemibit.planning.plan import Plan
 from hemibit.planning.planner import plan
+from hemibit.quantize.convert import quantize_
+from hemibit.quantize.report import Report
 from hemibit.recipes import FP8, FPx, Recipe, SparseActivationFP8, SparseFP8
-from hemibit.report import Report
 from hemibit.table_recipes import IntRows
-from hemibit.weight import QuantizedWeight, quantize_weight
 
 __version__ = version("hemibit")
 
@@ -50,11 +50,12 @@ __all__ = [
     "sparse",
 ]
 
+_pickles.install()
 _hook.install()
 
 # HemibitConfig needs transformers, so it is imported on first use, and not by `from hemibit import *`.
 if TYPE_CHECKING:
-    from hemibit.hf.quantizer import HemibitConfig as HemibitConfig
+    from hemibit.integrations.transformers.quantizer import HemibitConfig as HemibitConfig
 else:
 
     def __getattr__(name: str) -> Any:

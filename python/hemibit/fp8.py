@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hemibit import _rows
-from hemibit._native import FAMILY_FP8, check_dtype, ops
+from hemibit.ops import scaled_rows
+from hemibit.ops.native import FAMILY_FP8, check_dtype, ops
 from hemibit.recipes import Format, accumulation
 
 __all__ = ["dequantize", "kernel_for", "matmul", "quantize"]
@@ -20,7 +20,7 @@ def quantize(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tenso
 
     A row that holds NaN or infinity gets a NaN scale.
     """
-    codes, scale = _rows.quantize("x", x, format_of("dtype", dtype))
+    codes, scale = scaled_rows.quantize("x", x, format_of("dtype", dtype))
     return codes.view(dtype), scale.unsqueeze(-1)
 
 
@@ -30,7 +30,7 @@ def dequantize(q: Tensor, scale: Tensor, dtype: torch.dtype = torch.bfloat16) ->
     check_dtype("dtype", dtype)
     if isinstance(scale, Tensor) and scale.numel() == 1:
         scale = scale.reshape(()).expand(q.shape[:-1])
-    return _rows.dequantize(q.detach().view(torch.uint8), scale, number_format, dtype)
+    return scaled_rows.dequantize(q.detach().view(torch.uint8), scale, number_format, dtype)
 
 
 def matmul(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hemibit import _rows
-from hemibit._native import check_float, ops
+from hemibit.ops import scaled_rows
+from hemibit.ops.native import check_float, ops
 from hemibit.recipes import fpx_format
 
 __all__ = ["decode", "dequantize", "encode", "quantize"]
@@ -29,7 +29,7 @@ def quantize(w: Tensor, ebits: int, mbits: int) -> tuple[Tensor, Tensor]:
 
     A row that holds NaN or infinity gets a NaN scale.
     """
-    codes, scale = _rows.quantize("w", w, fpx_format(ebits, mbits))
+    codes, scale = scaled_rows.quantize("w", w, fpx_format(ebits, mbits))
     return codes, scale.to(w.dtype)
 
 
@@ -37,7 +37,7 @@ def dequantize(codes: Tensor, scale: Tensor, ebits: int, mbits: int) -> Tensor:
     """Each code times its row's scale, in the dtype of `scale`, which may keep a last dimension of 1."""
     _check_codes(codes)
     check_float("scale", scale)
-    return _rows.dequantize(codes, scale, fpx_format(ebits, mbits), scale.dtype)
+    return scaled_rows.dequantize(codes, scale, fpx_format(ebits, mbits), scale.dtype)
 
 
 def _check_codes(codes: object) -> None:

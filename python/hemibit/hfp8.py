@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from hemibit._native import ops
-from hemibit._table_ops import dtype_code, entry_points, write
+from hemibit.ops.native import ops
+from hemibit.ops.table_ops import dtype_code, entry_points, write
 
 __all__ = ["dequantize", "quantize"]
 

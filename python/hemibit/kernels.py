@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Final
 
-from hemibit._native import ops
+from hemibit.ops.native import ops
 
 # Slowest first, as in hemibit/kernels.hpp.
 CPU_KERNELS: Final = ("portable", "avx2", "avx512", "avx512bf16")

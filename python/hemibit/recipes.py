@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from hemibit._native import (
+from hemibit.ops.native import (
     ACCUMULATE_ACCURATE,
     ACCUMULATE_FAST,
     ACCUMULATE_INVARIANT,

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from hemibit import _table_ops
-from hemibit._native import check_float, ops
-from hemibit._table_ops import (
+from hemibit.ops import table_ops
+from hemibit.ops.native import check_float, ops
+from hemibit.ops.table_ops import (
     FP8_BACKWARD,
     FP8_FORWARD,
     HALF_INT8,
@@ -189,12 +189,12 @@ def to_torchrec(q: Tensor, bits: int, *, half_scales: bool = False, alignment: i
 
 def row_bytes(width: int, bits: int, *, half_scales: bool = False) -> int:
     """The size of a packed row of `width` elements."""
-    return _table_ops.row_bytes(width, _format(bits, half_scales, False))
+    return table_ops.row_bytes(width, _format(bits, half_scales, False))
 
 
 def width_of(row_bytes: int, bits: int, *, half_scales: bool = False) -> int:
     """The number of elements in a packed row of `row_bytes`."""
-    return _table_ops.width_of(row_bytes, _format(bits, half_scales, False))
+    return table_ops.width_of(row_bytes, _format(bits, half_scales, False))
 
 
 def _format(bits: int, half_scales: bool, scale_first: bool) -> int:

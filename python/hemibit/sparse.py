@@ -9,10 +9,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from hemibit import _sparse_ops, fp8
-from hemibit._native import LAYOUT_BYTES, LAYOUT_ROWS, check_dtype, check_float, ops
+from hemibit import fp8
+from hemibit.nn.weight import QuantizedWeight, from_rows, rows_shape
+from hemibit.ops import sparse_ops
+from hemibit.ops.native import LAYOUT_BYTES, LAYOUT_ROWS, check_dtype, check_float, ops
 from hemibit.recipes import Recipe, SparseFP8, accumulation, as_recipe
-from hemibit.weight import QuantizedWeight, from_rows, rows_shape
 
 __all__ = [
     "compress",
@@ -43,7 +44,7 @@ def compress(q: Tensor, check: bool = True) -> tuple[Tensor, Tensor]:
     """
     _check_fp8("q", q)
     if check:
-        _sparse_ops.check_sparse("q", q, "prune it first, or pass check=False to keep the two largest")
+        sparse_ops.check_sparse("q", q, "prune it first, or pass check=False to keep the two largest")
     values, meta = ops.compress(q.detach())
     return values, meta
 
@@ -146,7 +147,7 @@ def weight_from(
     scale = scale.float()
     fp8.check_scale("q", q, "scale", scale)
     if not recipe.prune:
-        _sparse_ops.check_sparse("q", q, _sparse_ops.HOW_TO_PRUNE)
+        sparse_ops.check_sparse("q", q, sparse_ops.HOW_TO_PRUNE)
     n, k = q.shape
     codes = q.detach().view(torch.uint8).contiguous()
     rows = codes.new_empty(rows_shape(recipe, n, k))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hemibit as hb
-from hemibit import _functional
+from hemibit.ops import functional
 
 SMALL = {
     "compress": ("--shapes", "64x256,5x37"),
@@ -41,7 +41,7 @@ def test_ffn_shows_each_variant_with_its_error(run, device, tmp_path):
     [
         ("compress", hb.sparse, "decompress", lambda q: q.view(torch.uint8).flip(1)),
         ("sparse", hb.sparse, "matmul", lambda y: y * 1.05),
-        ("ffn", _functional, "mlp", lambda y: y * 1.05),
+        ("ffn", functional, "mlp", lambda y: y * 1.05),
     ],
 )
 def test_a_wrong_result_fails_the_suite(run, monkeypatch, suite, module, name, spoil):

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hemibit as hb
 from hemibit.checkpoint.reader import open_checkpoint
-from hemibit.convert import recipes_of
+from hemibit.quantize.convert import recipes_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
 BITMASK = FIXTURES / "bitmask"

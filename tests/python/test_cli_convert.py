@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 
 import hemibit as hb
-from hemibit import _safetensors
-from hemibit.hf import folder as converting
+from hemibit.checkpoint import tensor_files
+from hemibit.integrations.transformers import folder as converting
 
 UP = "model.layers.1.mlp.up_proj"
 CPU = ("--device", "cpu")
@@ -119,9 +119,9 @@ def test_a_plan_and_converting_again(run_json, refusal, dense, out, tmp_path):
 
 
 def test_large_tensors_that_are_only_copied_are_never_read_whole(run_json, dense, out, monkeypatch):
-    monkeypatch.setattr(_safetensors.StoredTensor.chunks, "__defaults__", (1024,))
-    write = Mock(wraps=_safetensors.Writer.write)
-    monkeypatch.setattr(_safetensors.Writer, "write", lambda *args: write(*args))
+    monkeypatch.setattr(tensor_files.StoredTensor.chunks, "__defaults__", (1024,))
+    write = Mock(wraps=tensor_files.Writer.write)
+    monkeypatch.setattr(tensor_files.Writer, "write", lambda *args: write(*args))
     run_json("convert", dense, out)
     assert [c.args[2].nbytes for c in write.call_args_list if c.args[1] == "lm_head.weight"] == [1024] * 32
 

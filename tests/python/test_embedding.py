@@ -13,8 +13,8 @@ from torch import nn
 
 import hemibit as hb
 from hemibit import rowwise
-from hemibit.convert import prepare_, recipes_of
-from hemibit.embedding import Embedding, EmbeddingBag
+from hemibit.nn.embedding import Embedding, EmbeddingBag
+from hemibit.quantize.convert import prepare_, recipes_of
 from hemibit.table_recipes import IntRows, as_any_recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"

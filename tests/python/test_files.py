@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from hemibit._atomic import new_file, new_folder
-from hemibit._safetensors import read_header, writing
+from hemibit.checkpoint.tensor_files import read_header, writing
 
 
 @pytest.fixture

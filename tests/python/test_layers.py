@@ -15,8 +15,9 @@ SOURCES = Path(__file__).resolve().parents[2] / "src"
 # Lowest first. A part may use itself and the layers before its own, but not the other parts of its layer.
 PYTHON_LAYERS = (
     {"core"},
+    {"quantize"},
     {"checkpoint"},
-    {"hf", "parallel", "table_files"},
+    {"integrations", "parallel", "table_files"},
     {"bench"},
     {"compare", "roofline"},
     {"planning"},
@@ -48,7 +49,8 @@ def imports_of(module):
 
 def part_of(module):
     first, *rest = MODULES[module].relative_to(PACKAGE).with_suffix("").parts
-    is_core = module == "hemibit.planning.plan" or not (rest or first.startswith("__"))
+    is_loose = not (rest or first.startswith("__"))
+    is_core = is_loose or first in ("nn", "ops") or module == "hemibit.planning.plan"
     return "core" if is_core else first
 
 
@@ -59,7 +61,10 @@ def may_use(layers, user, used):
 
 def test_no_module_imports_from_a_layer_above_its_own():
     edges = [(module, used) for module in MODULES for used in imports_of(module)]
-    assert ("hemibit.compare.sources", "hemibit.hf.quantizer") in edges  # one that is inside a function
+    assert (
+        "hemibit.compare.sources",
+        "hemibit.integrations.transformers.quantizer",
+    ) in edges  # one that is inside a function
     assert [edge for edge in edges if not may_use(PYTHON_LAYERS, *map(part_of, edge))] == []
 
 

@@ -22,8 +22,8 @@ from reference import (
 )
 
 import hemibit as hb
+from hemibit.nn.weight import from_rows
 from hemibit.recipes import as_recipe
-from hemibit.weight import from_rows
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -14,7 +14,8 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hemibit as hb
-from hemibit import _functional, convert
+from hemibit.ops import functional
+from hemibit.quantize import convert
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 
@@ -62,7 +63,7 @@ def relative_norm(y, expected):
 
 
 def fused_calls(model, *args):
-    with mock.patch.object(_functional, "mlp", wraps=_functional.mlp) as fused:
+    with mock.patch.object(functional, "mlp", wraps=functional.mlp) as fused:
         model(*args)
     return fused.call_count
 

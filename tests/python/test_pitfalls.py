@@ -13,8 +13,8 @@ from fp8_reference import FORMATS, mean_error, pruned
 from reference import ALL_RECIPES, DTYPES, HALVES, TUNED, code_values, pack_rows, same_bits
 
 import hemibit as hb
+from hemibit.nn.weight import from_rows
 from hemibit.recipes import as_recipe
-from hemibit.weight import from_rows
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 

@@ -14,7 +14,7 @@ from reference import ALL_RECIPES, random_layer, same_bits
 from safetensors.torch import save_file
 
 import hemibit as hb
-from hemibit import _native
+from hemibit.ops import native
 from hemibit.recipes import as_recipe
 
 FORMATS = [*ALL_RECIPES, "fp8", "fp6-a8", "fp8-sparse", "fp8-sparse-act"]
@@ -100,4 +100,4 @@ def test_a_library_that_does_not_load_is_an_import_error_that_says_what_to_do(tm
     (tmp_path / "libhemibit_torch.so").write_bytes(b"built for another machine")
     monkeypatch.setattr(importlib.resources, "files", lambda _: tmp_path)
     with pytest.raises(ImportError, match=r"did not load under PyTorch .* needs PyTorch 2\.11 or later"):
-        runpy.run_path(_native.__file__)
+        runpy.run_path(native.__file__)

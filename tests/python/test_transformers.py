@@ -14,8 +14,8 @@ from language_models import TOKENS, edit_json, edit_tensors, load, logits, make
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, CompileConfig
 
 import hemibit as hb
-from hemibit.convert import recipes_of
-from hemibit.hf import quantizer
+from hemibit.integrations.transformers import quantizer
+from hemibit.quantize.convert import recipes_of
 
 UP = "model.layers.1.mlp.up_proj"
 MIXED = {UP: "fp8", "model.layers.0.self_attn.q_proj": "e2m2", "lm_head": "e4m3"}

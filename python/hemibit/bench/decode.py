@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from hemibit.bench import shapes, timer
 from hemibit.bench.decoder import DecodeMode, choose_mode, make_decoder
 from hemibit.bench.machine import DTYPE_NAMES, Progress
-from hemibit.convert import quantize_
-from hemibit.linear import Linear
+from hemibit.nn.linear import Linear
+from hemibit.quantize.convert import quantize_
 from hemibit.recipes import Recipe
 
 ORIGINAL: Final = "original"

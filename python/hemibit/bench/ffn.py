@@ -16,7 +16,7 @@ from hemibit.bench.accuracy import reference_linear
 from hemibit.bench.fp8_operands import Operand, rotation_times, sample_of, scaled_mm
 from hemibit.bench.layers import Shape
 from hemibit.bench.machine import Progress, require_memory
-from hemibit.mlp import SquaredReLUMLP
+from hemibit.nn.mlp import SquaredReLUMLP
 from hemibit.recipes import FP8, Recipe, SparseActivationFP8, SparseFP8
 
 BF16: Final = "bf16 eager"

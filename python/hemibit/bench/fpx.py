@@ -13,7 +13,7 @@ from hemibit.bench import floor, timer
 from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer, require_room
 from hemibit.bench.machine import DTYPE_NAMES, Progress
 from hemibit.bench.timer import Call, Timing
-from hemibit.linear import Linear
+from hemibit.nn.linear import Linear
 from hemibit.recipes import Recipe
 
 # The defaults, by device type.

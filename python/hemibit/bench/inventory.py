@@ -9,7 +9,7 @@ import torch
 
 from hemibit.bench.machine import cpu_name, gpu_obstacle
 from hemibit.kernels import CPU_KERNELS, best_cpu_kernels, cuda_build_version, kernel_limits
-from hemibit.linear import Linear
+from hemibit.nn.linear import Linear
 
 _HOPPER: Final = (9, 0)
 _SAMPLE_SIZE: Final = 4096

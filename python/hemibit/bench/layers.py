@@ -13,9 +13,9 @@ from hemibit.bench import timer
 from hemibit.bench.accuracy import layer_tolerance, multiplied_input, reference_linear, relative_error
 from hemibit.bench.machine import require_memory
 from hemibit.bench.timer import Call
-from hemibit.linear import Linear
+from hemibit.nn.linear import Linear
+from hemibit.nn.weight import QuantizedWeight
 from hemibit.recipes import Recipe
-from hemibit.weight import QuantizedWeight
 
 Shape: TypeAlias = tuple[int, int]
 """N and K: output and input features."""

@@ -16,8 +16,8 @@ from hemibit.bench import timer
 from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer, require_room
 from hemibit.bench.machine import DTYPE_NAMES, Progress
 from hemibit.bench.timer import Call, Timing
+from hemibit.nn.weight import QuantizedWeight
 from hemibit.recipes import Recipe
-from hemibit.weight import QuantizedWeight
 
 CLIFF_SAVING: Final = 0.05
 """More tokens should never cost less by over this share."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hemibit.bench.machine import synchronize
-from hemibit.weight import QuantizedWeight
+from hemibit.nn.weight import QuantizedWeight
 
 Call: TypeAlias = Callable[[], object]
 Key = TypeVar("Key")

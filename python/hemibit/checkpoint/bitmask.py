@@ -7,8 +7,8 @@ from typing import Final
 import torch
 from torch import Tensor
 
-from hemibit._safetensors import StoredTensor
-from hemibit._state import key_of
+from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.nn.serialization import key_of
 
 FORMAT: Final = "sparse-24-bitmask"
 _PARTS: Final = ("compressed", "bitmask", "shape")

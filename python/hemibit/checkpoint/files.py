@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, Final
 
-from hemibit._safetensors import Header, StoredTensor, read_header
+from hemibit.checkpoint.tensor_files import Header, StoredTensor, read_header
 
 CONFIG: Final = "config.json"
 WEIGHTS: Final = "model.safetensors"

@@ -9,10 +9,10 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from hemibit._safetensors import StoredTensor
-from hemibit._state import key_of
 from hemibit.checkpoint import bitmask
 from hemibit.checkpoint.layer import Entries, StoredLayer
+from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.nn.serialization import key_of
 from hemibit.recipes import FP8, Recipe, SparseFP8
 
 COMPRESSED_TENSORS: Final = "compressed-tensors"

@@ -10,15 +10,16 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from hemibit import _state, sparse
-from hemibit._safetensors import StoredTensor
-from hemibit._state import key_of
-from hemibit.convert import QuantizedLayer, prepare_, quantize_, recipes_of
-from hemibit.linear import is_conv1d
+from hemibit import sparse
+from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.nn import serialization
+from hemibit.nn.linear import is_conv1d
+from hemibit.nn.serialization import key_of
+from hemibit.nn.weight import QuantizedWeight, from_rows
+from hemibit.quantize.convert import QuantizedLayer, prepare_, quantize_, recipes_of
+from hemibit.quantize.report import SkippedWeight
 from hemibit.recipes import FP8, SparseActivationFP8, SparseFP8
-from hemibit.report import SkippedWeight
 from hemibit.table_recipes import AnyRecipe, IntRows
-from hemibit.weight import QuantizedWeight, from_rows
 
 Entries: TypeAlias = dict[str, Tensor]
 """`weight` and the tensors that go with it, without the layer's name and without the bias."""
@@ -149,11 +150,11 @@ def _recode(weight: QuantizedWeight, recipe: Any) -> tuple[Entries, float]:
     codes = values.to(torch.float8_e4m3fn)
     if not isinstance(recipe, SparseFP8):
         dense = from_rows(codes.view(torch.uint8), weight.scale, recipe, weight.in_features, weight.dtype)
-        return _state.save(dense), 0.0
+        return serialization.save(dense), 0.0
     pruned, error = sparse.weight_from(codes, weight.scale, recipe, weight.dtype), 0.0
     if recipe.prune and (norm := (before := weight.dequantize()).norm()) > 0:
         error = float(before.sub_(pruned.dequantize()).norm() / norm)
-    return _state.save(pruned), error
+    return serialization.save(pruned), error
 
 
 def _load(name: str, layer: nn.Module, entries: Entries) -> None:

@@ -7,8 +7,8 @@ from typing import Any, Final
 
 from torch import Tensor
 
-from hemibit._safetensors import StoredTensor
-from hemibit._state import key_of
+from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.nn.serialization import key_of
 from hemibit.table_recipes import AnyRecipe, as_any_recipe
 
 VERSION: Final = 1

@@ -11,16 +11,16 @@ from typing import Any, Final
 import torch
 from torch import Tensor, nn
 
-from hemibit import _atomic, _safetensors
-from hemibit._native import check_device
-from hemibit._safetensors import StoredTensor
-from hemibit._state import key_of
+from hemibit import _atomic
 from hemibit._text import some_of
-from hemibit.checkpoint import manifest
+from hemibit.checkpoint import manifest, tensor_files
 from hemibit.checkpoint.bitmask import Bitmasked
 from hemibit.checkpoint.layer import entries_of, is_quantized, outline, weight_shape
 from hemibit.checkpoint.reader import Checkpoint, check_tensor, open_checkpoint, own_layer
-from hemibit.convert import choose, prepare_, recipes_of
+from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.nn.serialization import key_of
+from hemibit.ops.native import check_device
+from hemibit.quantize.convert import choose, prepare_, recipes_of
 from hemibit.table_recipes import AnyRecipe
 
 _BATCH_BYTES: Final = 64 << 20
@@ -49,7 +49,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         layout |= manifest.keyed(name, outline(recipes[name], weight_shape(layer)), weight_shape(layer))
     columns = {name: weight_shape(layer)[1] for name, layer in layers.items()}
     metadata = manifest.metadata(manifest.describe(recipes) | {"columns": columns})
-    with _atomic.new_file(Path(path)) as draft, _safetensors.writing(draft, layout, metadata) as out:
+    with _atomic.new_file(Path(path)) as draft, tensor_files.writing(draft, layout, metadata) as out:
         for key, tensor in others.items():
             out.write(key, tensor)
         for name, layer in layers.items():

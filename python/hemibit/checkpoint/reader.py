@@ -8,11 +8,11 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from hemibit import _state
-from hemibit._safetensors import Header, StoredTensor
-from hemibit._state import key_of
 from hemibit.checkpoint import files, foreign, manifest
 from hemibit.checkpoint.layer import StoredLayer
+from hemibit.checkpoint.tensor_files import Header, StoredTensor
+from hemibit.nn import serialization
+from hemibit.nn.serialization import key_of
 from hemibit.table_recipes import AnyRecipe
 
 _FLOATS: Final = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -79,7 +79,9 @@ def from_header(path: Path, header: Header, settings: Any, where: object) -> Che
 def own_layer(name: str, recipe: AnyRecipe, tensors: Mapping[str, StoredTensor]) -> StoredLayer:
     """A layer in hemibit's format. Its parts have the shapes of a state_dict's entries, and can be sliced."""
     parts = {
-        key: manifest.unguard(tensors[full]) for key in _state.KEYS if (full := key_of(name, key)) in tensors
+        key: manifest.unguard(tensors[full])
+        for key in serialization.KEYS
+        if (full := key_of(name, key)) in tensors
     }
     return StoredLayer(
         name,

@@ -26,7 +26,7 @@ from hemibit.compare import sources
 from hemibit.compare.comparison import Comparison, Conversion, NamedPlan, Variant, compare
 from hemibit.compare.quality import Quality
 from hemibit.compare.text import MAX_BYTES, bundled_text, read_text
-from hemibit.hf.hub import Location
+from hemibit.integrations.transformers.hub import Location
 from hemibit.planning.plan import Plan
 from hemibit.table_recipes import AnyRecipe
 

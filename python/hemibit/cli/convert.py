@@ -48,7 +48,7 @@ def command(
     (chosen,) = models.with_pruning([chosen], prune)
     check_new_folder(out)
     models.prepare_transformers()
-    from hemibit.hf.folder import convert_folder
+    from hemibit.integrations.transformers.folder import convert_folder
 
     progress_lines()(f"reading {model}")
     progress = partial(progress_bar, "writing")

@@ -48,7 +48,7 @@ def command(
     precision = None if dtype is None else parse_one("--dtype", dtype, as_dtype)
     target = select_device(device)
     models.prepare_transformers()
-    from hemibit.hf.generation import generate
+    from hemibit.integrations.transformers.generation import generate
 
     progress_lines()(f"loading {model}")
     source = sources.from_checkpoint(model, precision, target, chosen)

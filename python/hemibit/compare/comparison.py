@@ -16,12 +16,12 @@ from hemibit.bench.shapes import model_bytes
 from hemibit.checkpoint.layer import main_reason, recipe_names
 from hemibit.compare.quality import Evaluator, Quality, encode, start_tokens
 from hemibit.compare.sources import Source
-from hemibit.convert import Assignment, choose, quantize_
-from hemibit.hf.limits import context_length
-from hemibit.linear import float_weight
+from hemibit.integrations.transformers.limits import context_length
+from hemibit.nn.linear import float_weight
+from hemibit.nn.weight import check_weight
+from hemibit.quantize.convert import Assignment, choose, quantize_
 from hemibit.recipes import SparseFP8
 from hemibit.table_recipes import AnyRecipe
-from hemibit.weight import check_weight
 
 PROMPT: Final = "The best way to learn a new language is"
 # A GPU needs a long prompt before its time, and not the host's, is what is measured.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hemibit.bench.machine import Progress
-from hemibit.hf.limits import check_vocabulary, context_length
+from hemibit.integrations.transformers.limits import check_vocabulary, context_length
 
 WINDOW: Final = 512
 _LOGIT_ROWS: Final = 128

@@ -15,9 +15,9 @@ from hemibit.bench import shapes
 from hemibit.bench.machine import require_memory
 from hemibit.checkpoint.foreign import is_only_pruned
 from hemibit.checkpoint.reader import open_checkpoint, quantization_of
-from hemibit.convert import Assignment, choose, prepare_
-from hemibit.hf.hub import DownloadError as DownloadError
-from hemibit.hf.hub import Location, loading
+from hemibit.integrations.transformers.hub import DownloadError as DownloadError
+from hemibit.integrations.transformers.hub import Location, loading
+from hemibit.quantize.convert import Assignment, choose, prepare_
 from hemibit.table_recipes import AnyRecipe
 
 _LOCAL: Final[dict[str, Any]] = {"trust_remote_code": False, "local_files_only": True}
@@ -90,7 +90,7 @@ def _open(
 ) -> Source:
     from transformers import AutoTokenizer
 
-    from hemibit.hf.quantizer import HemibitConfig
+    from hemibit.integrations.transformers.quantizer import HemibitConfig
 
     name = location.name
     if recipe is not None and is_quantized(config):
@@ -111,7 +111,7 @@ def _open(
 
 def _loadable(location: Location) -> Path:
     """The model's folder, or a temporary translation if transformers would give it to another tool."""
-    from hemibit.hf.folder import translate_folder
+    from hemibit.integrations.transformers.folder import translate_folder
 
     name, folder = location.name, location.download()
     with loading(name):

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
-from hemibit import _functional
-from hemibit._native import check_dtype, check_float
-from hemibit.linear import Linear
+from hemibit.nn.linear import Linear
+from hemibit.nn.weight import from_rows, rows_shape
+from hemibit.ops import functional
+from hemibit.ops.native import check_dtype, check_float
 from hemibit.parallel.slices import check_mesh, from_slice, own_slice
-from hemibit.weight import from_rows, rows_shape
 
 _COLUMN_ALIGNMENT = 8
 """Every recipe's portable rows can be cut at a multiple of this many columns."""
@@ -182,7 +182,7 @@ class RowParallelLinear(ParallelLinear):
         check_float("x", input)
         if isinstance(input, DTensor) or not _splits_features(self.input_layout, input):
             input = self._local_input(input, Shard(-1), gradient=Shard(input.ndim - 1))
-        product = _functional.linear(
+        product = functional.linear(
             input, self.weight_codes, self.weight_scale, None, self._description, self.dtype
         )
         y: Tensor = product.to(self.reduce_dtype)

@@ -15,14 +15,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
-from hemibit._safetensors import StoredTensor
-from hemibit._state import key_of
 from hemibit.checkpoint.layer import StoredLayer, check_entries, is_quantized, weight_shape
 from hemibit.checkpoint.model import dense_state, match, materialize_, tied_groups
 from hemibit.checkpoint.reader import Checkpoint, open_checkpoint
-from hemibit.convert import prepare_
+from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.nn.serialization import key_of
 from hemibit.parallel.layers import ParallelLinear
 from hemibit.parallel.slices import check_mesh, from_slice, own_slice
+from hemibit.quantize.convert import prepare_
 from hemibit.table_recipes import AnyRecipe
 
 Styles: TypeAlias = ParallelStyle | dict[str, ParallelStyle]

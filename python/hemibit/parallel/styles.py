@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import parallel
 
 from hemibit.checkpoint.layer import is_quantized
-from hemibit.linear import Linear
+from hemibit.nn.linear import Linear
 from hemibit.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 

@@ -9,21 +9,21 @@ from typing import Any, Final
 import torch
 from torch import nn
 
-from hemibit._native import ops
 from hemibit._text import format_bytes
 from hemibit.bench.machine import DTYPE_NAMES, Progress
 from hemibit.bench.shapes import model_bytes
 from hemibit.compare.quality import Evaluator
 from hemibit.compare.text import bundled_text
-from hemibit.convert import Filter, choose
-from hemibit.linear import Linear, float_weight
+from hemibit.nn.linear import Linear, float_weight
+from hemibit.nn.weight import check_weight, resident_layout
+from hemibit.ops.native import ops
 from hemibit.planning.plan import ORIGINAL, Goal, Outcome, Plan
 from hemibit.planning.search import Choice, Cost, Search
 from hemibit.planning.sensitivity import sensitivities
+from hemibit.quantize.convert import Filter, choose
 from hemibit.recipes import Recipe, SparseActivationFP8, as_recipe
 from hemibit.roofline.devices import Device, DeviceLike, find_device
 from hemibit.roofline.estimates import BF16, check_size, estimate
-from hemibit.weight import check_weight, resident_layout
 
 DEFAULT_RECIPES: Final = ("fp8-a16", "fp8", "e2m3", "fp6", "fp6-a8", "e2m2", "e2m1")
 MAX_LAYERS: Final = 4096

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple, TypeAlias
 
-from hemibit._native import ops
+from hemibit.ops.native import ops
 from hemibit.roofline.devices import checked_natively
 
 Choice: TypeAlias = tuple[int, ...]

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from hemibit import fp8
 from hemibit.bench.machine import Progress
 from hemibit.compare.quality import Evaluator
-from hemibit.linear import float_weight
+from hemibit.nn.linear import float_weight
+from hemibit.nn.weight import quantize_checked
 from hemibit.recipes import Recipe, SparseFP8
-from hemibit.weight import quantize_checked
 
 _MAX_WINDOWS: Final = 8
 

@@ -7,8 +7,8 @@ from typing import Final, NamedTuple
 
 from torch import nn
 
-from hemibit.convert import choose
-from hemibit.linear import float_weight
+from hemibit.nn.linear import float_weight
+from hemibit.quantize.convert import choose
 from hemibit.roofline.estimates import Shape
 
 

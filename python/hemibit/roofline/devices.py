@@ -13,9 +13,9 @@ from typing import Any, Final, NamedTuple, Self, TypeAlias
 import torch
 
 from hemibit._atomic import new_file
-from hemibit._native import ops
 from hemibit._text import printable
 from hemibit._text_file import read_text
+from hemibit.ops.native import ops
 
 ORIGINS: Final = ("datasheet", "measured", "assumed")
 """As in hemibit::roofline::Origin."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
-from hemibit._native import ops
+from hemibit.ops.native import ops
 from hemibit.recipes import Recipe, as_recipe
 from hemibit.roofline.devices import (
     MEANINGS,

@@ -12,9 +12,9 @@ from torch import Tensor
 from hemibit import fp8
 from hemibit.bench import timer
 from hemibit.bench.machine import Progress, require_memory
+from hemibit.nn.weight import quantize_weight
 from hemibit.recipes import as_recipe
 from hemibit.roofline.estimates import BF16, Shape
-from hemibit.weight import quantize_weight
 
 FP8_GEMM: Final = "fp8, GEMM only"
 """In place of a recipe: the product of operands that are quantized already."""

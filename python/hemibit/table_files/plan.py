@@ -10,12 +10,11 @@ from typing import Final, TypeAlias
 import torch
 from torch import Tensor
 
-from hemibit import _safetensors
-from hemibit._native import FLOAT_DTYPES
-from hemibit._safetensors import StoredTensor
 from hemibit._text import some_of
-from hemibit.checkpoint import manifest
-from hemibit.table import QuantizedTable, check_rows, check_table, empty_table, stored_recipe
+from hemibit.checkpoint import manifest, tensor_files
+from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.nn.table import QuantizedTable, check_rows, check_table, empty_table, stored_recipe
+from hemibit.ops.native import FLOAT_DTYPES
 from hemibit.table_files import npy
 from hemibit.table_recipes import IntRows
 
@@ -105,7 +104,7 @@ def _read_header(path: Path) -> tuple[Mapping[str, Stored], dict[str, str]]:
             and not re.match(rb"(?s).{8}\{|version http", start)
         ):
             raise ValueError(f"{path} is neither a .npy nor a safetensors file")
-    header = _safetensors.read_header(path)
+    header = tensor_files.read_header(path)
     return header.tensors, header.metadata
 
 

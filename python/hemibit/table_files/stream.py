@@ -11,9 +11,10 @@ from typing import Final, TypeAlias
 import torch
 from torch import Tensor
 
-from hemibit import _atomic, _safetensors, rowwise
-from hemibit._row_error import relative_error
-from hemibit.table import check_rows, check_table, format_tensor
+from hemibit import _atomic, rowwise
+from hemibit.checkpoint import tensor_files
+from hemibit.nn.table import check_rows, check_table, format_tensor
+from hemibit.ops.row_error import relative_error
 from hemibit.table_files import npy
 from hemibit.table_files.plan import FORMAT_SUFFIX, Plan, Table, is_npy
 
@@ -61,7 +62,7 @@ def _writing(plan: Plan, draft: Path) -> Iterator[Callable[[str, Tensor], object
         for table in plan.tables
         if not table.restores
     }
-    with _safetensors.writing(draft, layout | formats, plan.metadata) as writer:
+    with tensor_files.writing(draft, layout | formats, plan.metadata) as writer:
         for name, tensor in formats.items():
             writer.write(name, tensor)
         yield writer.write

@@ -13,8 +13,8 @@ from torch import nn
 
 import hemibit as hb
 from catalogue.inputs import Operation
+from hemibit.nn.weight import empty_weight
 from hemibit.recipes import as_recipe
-from hemibit.weight import empty_weight
 
 FLOAT32_TINY = torch.finfo(torch.float32).tiny
 

@@ -17,8 +17,8 @@ from hemibit.bench.accuracy import TOLERANCE, reference_linear, relative_error
 from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer
 from hemibit.bench.peers import Adapter, Peer
 from hemibit.bench.timer import Call
+from hemibit.nn.weight import rows_shape
 from hemibit.recipes import Recipe, SparseFP8
-from hemibit.weight import rows_shape
 
 DTYPE: Final = torch.bfloat16
 # Each library rounds activations in its own way, so a peer is checked against the unrounded input, from

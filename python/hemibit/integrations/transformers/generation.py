@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import TextStreamer
 
 from hemibit.checkpoint.layer import recipe_names
-from hemibit.hf.limits import check_vocabulary, context_length
+from hemibit.integrations.transformers.limits import check_vocabulary, context_length
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Final
 import torch
 from torch import Tensor
 
-from hemibit._native import FAMILY_FP8, FAMILY_FP8_SPARSE
-from hemibit.weight import QuantizedWeight, rows_shape
+from hemibit.nn.weight import QuantizedWeight, rows_shape
+from hemibit.ops.native import FAMILY_FP8, FAMILY_FP8_SPARSE
 
 VERSION: Final = 1
 KEYS: Final = ("weight", "weight_scale", "weight_format")

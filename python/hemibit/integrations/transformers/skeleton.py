@@ -8,13 +8,13 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from hemibit._safetensors import StoredTensor
-from hemibit._state import key_of
 from hemibit._text import some_of
 from hemibit.checkpoint.layer import StoredLayer, weight_shape
 from hemibit.checkpoint.reader import Checkpoint, check_tensor
-from hemibit.convert import Assignment, Filter, choose
-from hemibit.report import SkippedWeight
+from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.nn.serialization import key_of
+from hemibit.quantize.convert import Assignment, Filter, choose
+from hemibit.quantize.report import SkippedWeight
 from hemibit.table_recipes import AnyRecipe
 
 

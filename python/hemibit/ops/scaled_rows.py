@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hemibit._native import LAYOUT_BYTES, check_float, ops
+from hemibit.ops.native import LAYOUT_BYTES, check_float, ops
 from hemibit.recipes import Format
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hemibit import rowwise
-from hemibit._native import check_device, check_dtype, check_float
-from hemibit._row_error import relative_error
+from hemibit.ops.native import check_device, check_dtype, check_float
+from hemibit.ops.row_error import relative_error
 from hemibit.table_recipes import BITS, IntRows
 
 VERSION: Final = 1

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hemibit import rowwise
-from hemibit.table import (
+from hemibit.nn.table import (
     QuantizedTable,
     check_rows,
     check_table,

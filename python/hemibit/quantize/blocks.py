@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from torch import fx, nn
 
-from hemibit.linear import is_linear
-from hemibit.mlp import SquaredReLUInNextLayer, SquaredReLUMLP, is_squared_relu
+from hemibit.nn.linear import is_linear
+from hemibit.nn.mlp import SquaredReLUInNextLayer, SquaredReLUMLP, is_squared_relu
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from hemibit._native import check_devices, linear_shape, ops
+from hemibit.ops.native import check_devices, linear_shape, ops
 
 HOW_TO_PRUNE: Final = "to drop the smaller ones, use hb.SparseFP8(prune=True), or --prune"
 

@@ -6,7 +6,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from hemibit._native import FLOAT_DTYPES, check_dtype, ops
+from hemibit.ops.native import FLOAT_DTYPES, check_dtype, ops
 
 # A format is twice the value of hemibit::RowCodec, plus one if the scale comes first.
 INT8, HALF_INT8, INT4, INT2, FP8_FORWARD, FP8_BACKWARD = range(0, 12, 2)

@@ -9,9 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hemibit import _functional, _state
+from hemibit.nn import serialization
+from hemibit.nn.weight import CANNOT_DISTRIBUTE, QuantizedWeight, empty_weight, from_rows, quantize_weight
+from hemibit.ops import functional
 from hemibit.recipes import Recipe, as_recipe
-from hemibit.weight import CANNOT_DISTRIBUTE, QuantizedWeight, empty_weight, from_rows, quantize_weight
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -102,7 +103,7 @@ class Linear(nn.Linear):
         super().register_parameter(name, param)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _functional.linear(
+        return functional.linear(
             input, self.weight_codes, self.weight_scale, self.bias, self._description, self.dtype
         )
 
@@ -153,7 +154,7 @@ class Linear(nn.Linear):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[prefix + "weight_codes"]
-        destination.update({prefix + key: tensor for key, tensor in _state.save(self.weight).items()})
+        destination.update({prefix + key: tensor for key, tensor in serialization.save(self.weight).items()})
 
     def _load_from_state_dict(
         self,
@@ -165,9 +166,11 @@ class Linear(nn.Linear):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        entries = {key: state_dict.pop(prefix + key) for key in _state.KEYS if prefix + key in state_dict}
+        entries = {
+            key: state_dict.pop(prefix + key) for key in serialization.KEYS if prefix + key in state_dict
+        }
         try:
-            stored = _state.read(entries, self.weight) if entries else None
+            stored = serialization.read(entries, self.weight) if entries else None
         except ValueError as error:
             error_msgs.append(f"layer {prefix.removesuffix('.')!r}: {error}")
             return
@@ -185,7 +188,7 @@ class Linear(nn.Linear):
         missing_keys.extend(key for key in missing if key not in resident)
 
         if stored is None:
-            missing_keys.extend(prefix + key for key in _state.KEYS)
+            missing_keys.extend(prefix + key for key in serialization.KEYS)
         elif len(error_msgs) == errors_before:
             self._load(*stored, assign=local_metadata.get("assign_to_params_buffers", False))
 

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hemibit import _functional, _sparse_ops
-from hemibit._native import LAYOUT_ROWS, check_device, check_dtype, check_float, ops
-from hemibit._row_error import relative_error
 from hemibit.kernels import apply_environment
+from hemibit.ops import functional, sparse_ops
+from hemibit.ops.native import LAYOUT_ROWS, check_device, check_dtype, check_float, ops
+from hemibit.ops.row_error import relative_error
 from hemibit.recipes import Recipe, SparseFP8, as_recipe
 
 CANNOT_DISTRIBUTE: Final = (
@@ -72,7 +72,7 @@ class QuantizedWeight:
         """The name of the kernel that `m` tokens would run, under the present autocast state."""
         if self.codes.is_meta:
             return "none"
-        dtype = _functional.autocast_dtype(self.codes) or self.dtype
+        dtype = functional.autocast_dtype(self.codes) or self.dtype
         return str(ops.linear_kernel(self.codes, self.scale.detach(), *self.description, m, dtype))
 
     def to(
@@ -125,7 +125,7 @@ class QuantizedWeight:
 def _linear(input: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     if not isinstance(weight, QuantizedWeight):
         raise TypeError("a quantized weight must be the second argument of linear")
-    return _functional.linear(input, weight.codes, weight.scale, bias, weight.description, weight.dtype)
+    return functional.linear(input, weight.codes, weight.scale, bias, weight.description, weight.dtype)
 
 
 def rows_shape(recipe: Recipe, n: int, k: int) -> tuple[int, int]:
@@ -167,7 +167,7 @@ def check_weight(name: str, w: Tensor, recipe: Recipe) -> None:
     if w.numel() > 0 and not w.is_meta and not all(math.isfinite(v) for v in torch.aminmax(w.detach())):
         raise ValueError(f"{name} must be finite, but holds NaN or infinity")
     if isinstance(recipe, SparseFP8) and not recipe.prune:
-        _sparse_ops.check_sparse(name, w, _sparse_ops.HOW_TO_PRUNE)
+        sparse_ops.check_sparse(name, w, sparse_ops.HOW_TO_PRUNE)
 
 
 def quantize_checked(w: Tensor, recipe: Recipe) -> tuple[QuantizedWeight, float]:

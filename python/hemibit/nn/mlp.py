@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hemibit import _functional, sparse
-from hemibit._native import ops
-from hemibit.linear import Linear
+from hemibit import sparse
+from hemibit.nn.linear import Linear
+from hemibit.ops import functional
+from hemibit.ops.native import ops
 from hemibit.recipes import FP8, Recipe, SparseActivationFP8, as_recipe
 
 
@@ -45,9 +46,9 @@ def run_block(up: Any, activation: nn.Module | None, down: Any, x: Tensor) -> Te
         can_fuse(up, activation, down)
         and up.dtype == down.dtype
         and not any(_is_observed(module) for module in (up, activation, down))
-        and not _functional.wants_gradient(x, up.weight_scale, up.bias, down.weight_scale, down.bias)
+        and not functional.wants_gradient(x, up.weight_scale, up.bias, down.weight_scale, down.bias)
     ):
-        return _functional.mlp(x, _operands(up), _operands(down), up.dtype)
+        return functional.mlp(x, _operands(up), _operands(down), up.dtype)
     hidden = up(x)
     y: Tensor = down(hidden if activation is None else activation(hidden))
     return y
@@ -59,7 +60,7 @@ def _is_observed(module: nn.Module | None) -> bool:
     )
 
 
-def _operands(layer: Linear) -> _functional.Operands:
+def _operands(layer: Linear) -> functional.Operands:
     return layer.weight_codes, layer.weight_scale, layer.bias, layer._description
 
 
@@ -122,4 +123,4 @@ class SquaredReLUMLP(nn.Module):
             for layer in (up, down)
             for part in (layer.weight_codes, layer.weight_scale, layer._description)
         ]
-        return str(ops.mlp_kernel(*layers, m, _functional.autocast_dtype(up.weight_codes) or up.dtype))
+        return str(ops.mlp_kernel(*layers, m, functional.autocast_dtype(up.weight_codes) or up.dtype))

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hemibit._blocks import Block, find_blocks
-from hemibit.linear import Linear
-from hemibit.mlp import SquaredReLUInNextLayer, SquaredReLUMLP, can_fuse, is_squared_relu, run_block
+from hemibit.nn.linear import Linear
+from hemibit.nn.mlp import SquaredReLUInNextLayer, SquaredReLUMLP, can_fuse, is_squared_relu, run_block
+from hemibit.quantize.blocks import Block, find_blocks
 from hemibit.recipes import SparseActivationFP8
 
 

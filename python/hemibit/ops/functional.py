@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hemibit._native import FLOAT_DTYPES, ops
+from hemibit.ops.native import FLOAT_DTYPES, ops
 
 _linear = ops.linear.default
 _linear_no_grad = ops.linear_no_grad.default

@@ -12,19 +12,19 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from hemibit import _atomic, _safetensors
-from hemibit._safetensors import StoredTensor
-from hemibit._state import key_of
-from hemibit.checkpoint import files, foreign, layer, manifest
+from hemibit import _atomic
+from hemibit.checkpoint import files, foreign, layer, manifest, tensor_files
 from hemibit.checkpoint.files import TEMPLATES, WEIGHT_FILES
 from hemibit.checkpoint.layer import Entries, StoredLayer, weight_shape
 from hemibit.checkpoint.reader import Checkpoint, open_checkpoint
-from hemibit.convert import Assignment, prepare_
-from hemibit.fusion import fuse_
-from hemibit.hf.skeleton import Placement, Skeleton
-from hemibit.linear import is_conv1d
+from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.integrations.transformers.skeleton import Placement, Skeleton
+from hemibit.nn.linear import is_conv1d
+from hemibit.nn.serialization import key_of
+from hemibit.quantize.convert import Assignment, prepare_
+from hemibit.quantize.fusion import fuse_
+from hemibit.quantize.report import ConvertedLayer, Report, SkippedWeight
 from hemibit.recipes import FP8, FPx
-from hemibit.report import ConvertedLayer, Report, SkippedWeight
 from hemibit.table_recipes import AnyRecipe
 
 ProgressBar: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], None]]]
@@ -85,7 +85,7 @@ def _write(conversion: "_Conversion", source: Path, out: Path, progress: Progres
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else files.WEIGHTS
             layout = {key: tensor for job in jobs for key, tensor in job.layout.items()}
             places |= dict.fromkeys(layout, name)
-            with _safetensors.writing(draft / name, layout, conversion.metadata) as writer:
+            with tensor_files.writing(draft / name, layout, conversion.metadata) as writer:
                 for job in jobs:
                     for key, chunk in job.produce():
                         writer.write(key, chunk)

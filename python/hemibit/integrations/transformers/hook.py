@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Final
 
-from hemibit.convert import recipes_of
+from hemibit.quantize.convert import recipes_of
 
 _MODELS: Final = "transformers.modeling_utils"
 
@@ -25,9 +25,9 @@ def install() -> None:
 
 
 def integration() -> ModuleType:
-    """`hemibit.hf.quantizer`, which registers itself as it is imported."""
+    """`hemibit.integrations.transformers.quantizer`, which registers itself as it is imported."""
     try:
-        return importlib.import_module("hemibit.hf.quantizer")
+        return importlib.import_module("hemibit.integrations.transformers.quantizer")
     except ImportError as error:
         raise ImportError(
             f"this needs transformers ({error}); install it with pip install 'transformers>=5.17'"

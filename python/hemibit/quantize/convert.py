@@ -6,19 +6,20 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
-from hemibit import embedding, table_recipes
-from hemibit._blocks import find_blocks
-from hemibit._state import key_of
-from hemibit._ties import find_ties
-from hemibit.embedding import Embedding, EmbeddingBag
-from hemibit.fusion import fuse_
-from hemibit.linear import Linear, float_weight, is_conv1d, is_linear
+from hemibit import table_recipes
+from hemibit.nn import embedding
+from hemibit.nn.embedding import Embedding, EmbeddingBag
+from hemibit.nn.linear import Linear, float_weight, is_conv1d, is_linear
+from hemibit.nn.serialization import key_of
+from hemibit.nn.table import QuantizedTable, check_table, empty_table, quantize_table
+from hemibit.nn.weight import QuantizedWeight, check_weight, empty_weight, quantize_checked
 from hemibit.planning.plan import Plan
+from hemibit.quantize.blocks import find_blocks
+from hemibit.quantize.fusion import fuse_
+from hemibit.quantize.report import ConvertedLayer, Report, SkippedWeight
+from hemibit.quantize.ties import find_ties
 from hemibit.recipes import SparseActivationFP8
-from hemibit.report import ConvertedLayer, Report, SkippedWeight
-from hemibit.table import QuantizedTable, check_table, empty_table, quantize_table
 from hemibit.table_recipes import AnyRecipe, IntRows, as_any_recipe
-from hemibit.weight import QuantizedWeight, check_weight, empty_weight, quantize_checked
 
 Filter = Callable[[nn.Module, str], bool]
 Assignment = Mapping[str, AnyRecipe | str]

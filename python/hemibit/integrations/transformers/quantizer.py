@@ -16,8 +16,6 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hemibit._safetensors import read_header
-from hemibit._state import key_of
 from hemibit.checkpoint import files, manifest
 from hemibit.checkpoint.layer import (
     Entries,
@@ -28,9 +26,11 @@ from hemibit.checkpoint.layer import (
     weight_shape,
 )
 from hemibit.checkpoint.reader import from_header
-from hemibit.convert import Choice, Filter, prepare_, recipes_of, resolve
-from hemibit.hf.skeleton import Placement, Skeleton
-from hemibit.linear import is_conv1d
+from hemibit.checkpoint.tensor_files import read_header
+from hemibit.integrations.transformers.skeleton import Placement, Skeleton
+from hemibit.nn.linear import is_conv1d
+from hemibit.nn.serialization import key_of
+from hemibit.quantize.convert import Choice, Filter, prepare_, recipes_of, resolve
 from hemibit.recipes import as_recipe
 from hemibit.table_recipes import as_any_recipe
 

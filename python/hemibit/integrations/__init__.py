@@ -1,0 +1,1 @@
+"""hemibit inside other libraries."""

@@ -1,0 +1,1 @@
+"""Quantized weights, and the modules that hold them."""

@@ -1,0 +1,1 @@
+"""The native operators, with their shape functions and derivatives."""

@@ -1,0 +1,1 @@
+"""Converting a model: choosing its layers, fusing its blocks, and the report."""
