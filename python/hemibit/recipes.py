@@ -118,12 +118,9 @@ class FP8(_Activations):
 
 @dataclass(frozen=True, kw_only=True)
 class _Sparse(_Activations):
-    """For the sparse tensor cores, which take FP8 on both sides and by default keep the sum."""
+    """For the sparse tensor cores, which take FP8 on both sides."""
 
     fp8_activations: bool = field(default=True, init=False, repr=False)
-
-    def _with_mode(self, name: str) -> str:
-        return name + ("" if self.fast_accum else "-invariant" if self.batch_invariant else "-accurate")
 
 
 @dataclass(frozen=True)
@@ -132,13 +129,13 @@ class SparseFP8(_Sparse):
 
     prune: bool = False
     """Keep the two largest magnitudes of each four. Otherwise a weight that is not 2:4 is refused."""
-    fast_accum: bool = True
+    fast_accum: bool = False
     activation_dtype: torch.dtype = field(default=torch.float8_e4m3fn, kw_only=True)
 
     def __init__(
         self,
         prune: bool = False,
-        fast_accum: bool = True,
+        fast_accum: bool = False,
         *,
         batch_invariant: bool = False,
         activation_dtype: torch.dtype = torch.float8_e4m3fn,
@@ -167,7 +164,7 @@ class SparseFP8(_Sparse):
 class SparseActivationFP8(_Sparse):
     """e4m3 weights in a layer that applies squared ReLU to its input, and keeps two of each four values."""
 
-    fast_accum: bool = True
+    fast_accum: bool = False
 
     @property
     def format(self) -> Format:
@@ -189,11 +186,7 @@ class SparseActivationFP8(_Sparse):
 
 Recipe: TypeAlias = FPx | FP8 | SparseFP8 | SparseActivationFP8
 
-_MODES: tuple[dict[str, Any], ...] = (
-    {"fast_accum": False},
-    {"fast_accum": True},
-    {"fast_accum": False, "batch_invariant": True},
-)
+_MODES: tuple[dict[str, Any], ...] = ({}, {"fast_accum": True}, {"batch_invariant": True})
 _RECIPES: tuple[Recipe, ...] = (
     FPx(3, 2),
     FP8(fp8_activations=False),
@@ -203,7 +196,11 @@ _RECIPES: tuple[Recipe, ...] = (
     *(SparseFP8(activation_dtype=torch.float8_e5m2, **mode) for mode in _MODES),
     *(SparseActivationFP8(**mode) for mode in _MODES),
 )
-_NAMED = {recipe.name: recipe for recipe in _RECIPES}
+_NAMED = {recipe.name: recipe for recipe in _RECIPES} | {
+    f"{recipe.name}-accurate": recipe
+    for recipe in _RECIPES
+    if recipe.fp8_activations and not (recipe.fast_accum or recipe.batch_invariant)
+}
 
 
 def as_recipe(recipe: Recipe | str, prune: bool = False) -> Recipe:

@@ -102,7 +102,7 @@ def matmul(
     w_scale: Tensor,
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
-    fast_accum: bool = True,
+    fast_accum: bool = False,
     *,
     sparse: Literal["weights", "activations"] = "weights",
     batch_invariant: bool = False,
@@ -110,7 +110,7 @@ def matmul(
     """`hb.fp8.matmul` with one operand compressed; `meta` is that operand's. The output is row-major.
 
     By default `values` are the weight's. With `sparse="activations"`, `xq` holds the values that `sparsify`
-    gave, and `values` is the dense weight [N, K]. `batch_invariant` needs `fast_accum=False`.
+    gave, and `values` is the dense weight [N, K].
     """
     _check_meta(meta)
     sums = accumulation(fast_accum, batch_invariant)
@@ -122,7 +122,7 @@ def kernel_for(
     values: Tensor,
     meta: Tensor,
     out_dtype: torch.dtype = torch.bfloat16,
-    fast_accum: bool = True,
+    fast_accum: bool = False,
     *,
     sparse: Literal["weights", "activations"] = "weights",
     batch_invariant: bool = False,
