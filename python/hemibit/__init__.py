@@ -10,10 +10,11 @@ from hemibit.kernels import limit_kernels
 from hemibit.nn.embedding import Embedding, EmbeddingBag
 from hemibit.nn.linear import Linear
 from hemibit.nn.mlp import SquaredReLU, SquaredReLUMLP
+from hemibit.nn.serialization import weight_from_codes
 from hemibit.nn.weight import QuantizedWeight, quantize_weight
 from hemibit.planning.plan import Plan
 from hemibit.planning.planner import plan
-from hemibit.quantize.convert import quantize_
+from hemibit.quantize.convert import dequantize_, quantize_
 from hemibit.quantize.report import Report
 from hemibit.recipes import FP8, FPx, Recipe, SparseActivationFP8, SparseFP8
 from hemibit.table_recipes import IntRows
@@ -36,6 +37,7 @@ __all__ = [
     "SquaredReLU",
     "SquaredReLUMLP",
     "compat",
+    "dequantize_",
     "fp8",
     "fpx",
     "hfp8",
@@ -48,6 +50,7 @@ __all__ = [
     "rowwise",
     "save",
     "sparse",
+    "weight_from_codes",
 ]
 
 _pickles.install()

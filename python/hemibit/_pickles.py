@@ -1,11 +1,14 @@
-"""Opens pickles of format version 1, which name classes and functions by the modules that held them then."""
+"""Opens pickles of format version 1, whose classes lay in other modules and held other attributes."""
 
 import importlib
 import sys
 from types import ModuleType
 from typing import Any, Final
 
-_VERSION_1: Final = {
+import torch
+from torch import Tensor, nn
+
+_MODULES: Final = {
     "hemibit.embedding": "hemibit.nn.embedding",
     "hemibit.fusion": "hemibit.quantize.fusion",
     "hemibit.hf": "hemibit.integrations.transformers",
@@ -23,8 +26,64 @@ class _Moved(ModuleType):
         # Tools that scan sys.modules ask for names such as __file__, which must not import transformers.
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(importlib.import_module(_VERSION_1[self.__name__]), name)
+        return _REPLACED.get(name) or getattr(_today(self.__name__), name)
 
 
 def install() -> None:
-    sys.modules.update({name: _Moved(name) for name in _VERSION_1})
+    sys.modules.update({name: _Moved(name) for name in _MODULES})
+
+
+def _today(module: str) -> Any:
+    return importlib.import_module(_MODULES[module])
+
+
+def module_state(state: dict[str, Any]) -> dict[str, Any]:
+    """The pickled attributes of a quantized module, of any version, as they are today."""
+    parameters = state["_parameters"]
+    if "_weight" in state:
+        weight = state["_weight"]
+    elif "weight_rows" in parameters:
+        weight = _today("hemibit.table").table_of(parameters["weight_rows"], state["recipe"], state["dtype"])
+    else:
+        return state
+    gone = (
+        "_weight",
+        "_layout",
+        "_description",
+        "recipe",
+        "dtype",
+        "weight_codes",
+        "weight_scale",
+        "weight_rows",
+    )
+    others = {key: value for key, value in parameters.items() if key not in gone}
+    kept = {key: value for key, value in state.items() if key not in gone}
+    return kept | {"_parameters": {"weight": weight.as_parameter(), **others}}
+
+
+def _weight_from_rows(rows: Tensor, scale: Tensor, recipe: Any, k: int, dtype: torch.dtype) -> Any:
+    return _today("hemibit.weight").QuantizedWeight.from_portable(
+        (rows, scale), recipe, (len(rows), k), dtype
+    )
+
+
+class _TableRecord:
+    """A table's `weight` was a dataclass, which pickle makes empty and then fills."""
+
+    def __new__(cls) -> Any:
+        tables = _today("hemibit.table")
+        table = tables.QuantizedTable.empty(tables.IntRows(8), (0, 0), torch.device("cpu"), torch.float32)
+
+        def fill(fields: dict[str, Any]) -> None:
+            del vars(table)["__setstate__"]
+            table.become_(tables.table_of(**fields))
+
+        vars(table)["__setstate__"] = fill
+        return table
+
+
+_REPLACED: Final[dict[str, Any]] = {
+    "from_rows": _weight_from_rows,
+    "QuantizedTable": _TableRecord,
+    "SquaredReLUInNextLayer": nn.Identity,  # it stood before a layer that applies the activation itself
+}

@@ -64,6 +64,11 @@ class _Activations:
         return self._activations, accumulation(self.fast_accum, self.batch_invariant)
 
     @property
+    def largest_code(self) -> float:
+        """The largest magnitude of a weight before its scale is applied."""
+        return torch.finfo(torch.float8_e4m3fn).max
+
+    @property
     def is_plain_fp8(self) -> bool:
         """Whether weights are e4m3, and activations are only quantized to it."""
         return not isinstance(self, FPx) and self._activations == ACTIVATIONS_E4M3
@@ -92,6 +97,10 @@ class FPx(_Activations):
     @property
     def format(self) -> Format:
         return self.ebits, self.mbits, FAMILY_FPX
+
+    @property
+    def largest_code(self) -> float:
+        return (2 - 2.0**-self.mbits) * 2.0 ** (2 ** (self.ebits - 1))
 
     @property
     def name(self) -> str:
@@ -162,9 +171,11 @@ class SparseFP8(_Sparse):
 
 @dataclass(frozen=True)
 class SparseActivationFP8(_Sparse):
-    """e4m3 weights in a layer that applies squared ReLU to its input, and keeps two of each four values."""
+    """e4m3 weights in a layer that keeps two of each four values of a squared ReLU's output."""
 
     fast_accum: bool = False
+    applies_activation: bool = field(default=True, kw_only=True, compare=False)
+    """Whether the layer applies the squared ReLU itself. It does not where the model has one before it."""
 
     @property
     def format(self) -> Format:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hemibit import fp8
-from hemibit.nn.weight import QuantizedWeight, from_rows, rows_shape
+from hemibit.nn.weight import QuantizedWeight, rows_shape
 from hemibit.ops import sparse_ops
 from hemibit.ops.native import LAYOUT_BYTES, LAYOUT_ROWS, check_dtype, check_float, ops
 from hemibit.recipes import Recipe, SparseFP8, accumulation, as_recipe
@@ -152,7 +152,7 @@ def weight_from(
     codes = q.detach().view(torch.uint8).contiguous()
     rows = codes.new_empty(rows_shape(recipe, n, k))
     ops.repack(codes, *recipe.format, LAYOUT_BYTES, n, k, LAYOUT_ROWS, rows)
-    return from_rows(rows, scale, recipe, k, dtype)
+    return QuantizedWeight.from_portable((rows, scale), recipe, (n, k), dtype)
 
 
 def _is_squared_relu(activation: str) -> bool:

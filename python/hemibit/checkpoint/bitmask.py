@@ -67,4 +67,4 @@ def _weight(key: str, values: StoredTensor, mask: StoredTensor, stated: StoredTe
         )
     if stated.shape not in ((2,), (2, 1)):
         raise ValueError(f"{stated.name} must hold two numbers, got {list(stated.shape)}")
-    return Bitmasked(values.path, key, values.dtype, (n, k), values.offset, values, mask, stated)
+    return Bitmasked(values.file, key, values.dtype, (n, k), values.offset, values, mask, stated)

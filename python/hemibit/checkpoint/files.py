@@ -10,12 +10,6 @@ from hemibit.checkpoint.tensor_files import Header, StoredTensor, read_header
 CONFIG: Final = "config.json"
 WEIGHTS: Final = "model.safetensors"
 INDEX: Final = "model.safetensors.index.json"
-WEIGHT_FILES: Final = (
-    *("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.npz", "*.h5"),
-    *("*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.nemo"),
-)
-"""What a converted folder does not take over from its source."""
-TEMPLATES: Final = "additional_chat_templates"
 _MAX_JSON_MIB: Final = 100
 
 

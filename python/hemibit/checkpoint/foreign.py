@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from hemibit.checkpoint import bitmask
-from hemibit.checkpoint.layer import Entries, StoredLayer
+from hemibit.checkpoint.layer import StoredLayer
 from hemibit.checkpoint.tensor_files import StoredTensor
-from hemibit.nn.serialization import key_of
+from hemibit.nn.serialization import Entries, key_of
 from hemibit.recipes import FP8, Recipe, SparseFP8
 
 COMPRESSED_TENSORS: Final = "compressed-tensors"
@@ -20,15 +20,21 @@ _E4M3: Final = torch.float8_e4m3fn
 _SCALES: Final = ("weight_scale", "weight_scale_inv")  # both are multiplied
 _INPUT_SCALES: Final = ("input_scale", "activation_scale")
 _PARTS: Final = ("weight", *_SCALES, *_INPUT_SCALES)
+_FP8: Final = {"num_bits": 8, "type": "float", "symmetric": True}
+_PRESETS: Final[dict[str, dict[str, Any]]] = {
+    "FP8": {"weights": _FP8, "input_activations": _FP8},
+    "FP8_DYNAMIC": {"weights": _FP8, "input_activations": _FP8},
+    "FP8_BLOCK": {"weights": _FP8 | {"block_structure": (128, 128)}, "input_activations": _FP8},
+    "UNQUANTIZED": {},
+}
 
 
 def fp8_dynamic_settings(fp8_activations: bool, ignore: Iterable[str]) -> dict[str, Any]:
     """compressed-tensors' `quantization_config` for e4m3 rows in every nn.Linear but those to `ignore`."""
-    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
         "targets": ["Linear"],
-        "weights": fp8 | {"strategy": "channel", "dynamic": False},
-        "input_activations": fp8 | {"strategy": "token", "dynamic": True} if fp8_activations else None,
+        "weights": _FP8 | {"strategy": "channel", "dynamic": False},
+        "input_activations": _FP8 | {"strategy": "token", "dynamic": True} if fp8_activations else None,
     }
     return {
         "quant_method": COMPRESSED_TENSORS,
@@ -120,18 +126,29 @@ def _scheme(settings: Mapping[str, Any]) -> tuple[Recipe, tuple[int, int] | None
     if settings.get("transform_config"):
         raise ValueError("hemibit cannot apply the rotations of a transform_config")
     schemes = set()
-    for group in (settings.get("config_groups") or {}).values():
+    for name, given in (settings.get("config_groups") or {}).items():
+        group = _preset(name) if isinstance(given, list) else given
+        if not group.get("weights") and not group.get("input_activations"):
+            continue
         weights = group.get("weights") or {}
         if (weights.get("type"), weights.get("num_bits")) != ("float", 8):
             raise ValueError(
                 f"hemibit reads compressed-tensors' 8-bit float weights, "
                 f"got {weights.get('num_bits')}-bit {weights.get('type')}"
             )
-        block = (1, weights["group_size"]) if weights.get("group_size") else weights.get("block_structure")
+        is_grouped = weights.get("group_size") not in (None, 0, -1)  # -1 stands for a whole row
+        block = (1, weights["group_size"]) if is_grouped else weights.get("block_structure")
         schemes.add((FP8(fp8_activations=bool(group.get("input_activations"))), _as_block(block)))
     if len(schemes) > 1:
         raise ValueError("hemibit reads one FP8 scheme for a whole model, but its config_groups differ")
     return schemes.pop() if schemes else (FP8(), None)
+
+
+def _preset(name: str) -> Mapping[str, Any]:
+    """The group that a preset's name stands for, where a config gives only its targets."""
+    if name.upper() not in _PRESETS:
+        raise ValueError(f"hemibit reads compressed-tensors' presets {', '.join(_PRESETS)}, got {name!r}")
+    return _PRESETS[name.upper()]
 
 
 def _as_block(size: Any) -> tuple[int, int] | None:

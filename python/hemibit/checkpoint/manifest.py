@@ -1,19 +1,13 @@
-"""What makes safetensors files a hemibit checkpoint: a versioned list of recipes, and a guard."""
+"""What makes safetensors files a hemibit checkpoint: a versioned list of recipes."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any, Final
 
-from torch import Tensor
-
-from hemibit.checkpoint.tensor_files import StoredTensor
-from hemibit.nn.serialization import key_of
+from hemibit.quantize.convert import METHOD as METHOD
 from hemibit.table_recipes import AnyRecipe, as_any_recipe
 
 VERSION: Final = 1
-METHOD: Final = "hemibit"
-"""The `quant_method` in a config.json, and the key in a file's metadata."""
 
 
 def describe(recipes: Mapping[str, AnyRecipe]) -> dict[str, Any]:
@@ -45,22 +39,3 @@ def recipes_in(manifest: object, where: object) -> dict[str, AnyRecipe]:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{where}, layer {name!r}: {error}") from None
     return recipes
-
-
-def guard(codes: Tensor, shape: Sequence[int]) -> Tensor:
-    """A layer's `weight` as it is stored.
-
-    A loader that does not know hemibit would take codes of the dense weight's `shape` for its values. A third
-    dimension of size 1 makes it fail, as the narrower codes do.
-    """
-    return codes[..., None] if codes.shape == tuple(shape) else codes
-
-
-def keyed(name: str, entries: Mapping[str, Tensor], shape: Sequence[int]) -> dict[str, Tensor]:
-    """The entries of the [N, K] layer `name`, as they are stored and under their full keys."""
-    stored = {**entries, "weight": guard(entries["weight"], shape)}
-    return {key_of(name, key): tensor for key, tensor in stored.items()}
-
-
-def unguard(codes: StoredTensor) -> StoredTensor:
-    return replace(codes, shape=codes.shape[:2]) if codes.shape[2:] == (1,) else codes

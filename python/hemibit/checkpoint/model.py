@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Final
 
@@ -15,12 +13,20 @@ from hemibit import _atomic
 from hemibit._text import some_of
 from hemibit.checkpoint import manifest, tensor_files
 from hemibit.checkpoint.bitmask import Bitmasked
-from hemibit.checkpoint.layer import entries_of, is_quantized, outline, weight_shape
-from hemibit.checkpoint.reader import Checkpoint, check_tensor, open_checkpoint, own_layer
+from hemibit.checkpoint.layer import weight_shape
+from hemibit.checkpoint.reader import (
+    Checkpoint,
+    check_tensor,
+    is_only_for_training,
+    open_checkpoint,
+    own_layer,
+)
 from hemibit.checkpoint.tensor_files import StoredTensor
-from hemibit.nn.serialization import key_of
+from hemibit.nn.module import QuantizedModule
+from hemibit.nn.serialization import entries_of, key_of, keyed, outline
 from hemibit.ops.native import check_device
-from hemibit.quantize.convert import choose, prepare_, recipes_of
+from hemibit.quantize.choice import choose
+from hemibit.quantize.convert import prepare_, recipes_of
 from hemibit.table_recipes import AnyRecipe
 
 _BATCH_BYTES: Final = 64 << 20
@@ -33,8 +39,13 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     others = dense_state(model)
     recipes = recipes_of(model)
-    layers = {name: model.get_submodule(name) for name in recipes}
-    for key, tensor in (*model.named_parameters(), *others.items()):
+    layers: dict[str, Any] = {name: model.get_submodule(name) for name in recipes}
+    codes = {key_of(name, "weight"): layer.weight.codes for name, layer in layers.items()}
+    if sharded := [name for name, layer in layers.items() if hasattr(layer, "mesh")]:
+        raise ValueError(
+            f"cannot save {sharded[0]}, which is one rank's shard; save a model before sharding it"
+        )
+    for key, tensor in (others | codes).items():
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise ValueError(f"cannot save {key}: safetensors holds only plain tensors")
         if type(tensor) not in (Tensor, nn.Parameter):
@@ -46,14 +57,14 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     others = {keys[0]: others[keys[0]] for keys in tied_groups(others)}
     layout = dict(others)
     for name, layer in layers.items():
-        layout |= manifest.keyed(name, outline(recipes[name], weight_shape(layer)), weight_shape(layer))
+        layout |= keyed(name, outline(recipes[name], weight_shape(layer)))
     columns = {name: weight_shape(layer)[1] for name, layer in layers.items()}
     metadata = manifest.metadata(manifest.describe(recipes) | {"columns": columns})
     with _atomic.new_file(Path(path)) as draft, tensor_files.writing(draft, layout, metadata) as out:
         for key, tensor in others.items():
             out.write(key, tensor)
         for name, layer in layers.items():
-            for key, tensor in manifest.keyed(name, entries_of(layer), weight_shape(layer)).items():
+            for key, tensor in keyed(name, entries_of(layer.weight)).items():
                 out.write(key, tensor)
 
 
@@ -82,7 +93,7 @@ def load_(
     for stored in checkpoint.tensors.values():
         if isinstance(stored, Bitmasked):
             stored.read()
-    prepare_(model, {name: r for name, r in recipes.items() if not is_quantized(model.get_submodule(name))})
+    prepare_missing_(model, recipes)
     materialize_(model, device)
     for name in recipes:
         model.get_submodule(name).load_state_dict(entries(name), strict=False)
@@ -122,7 +133,8 @@ def match(
 
     replaced = {key_of(name, "weight") for name in layers}
     groups = tied_groups(expected)
-    if missing := [keys[0] for keys in groups if not any(key in tensors or key in replaced for key in keys)]:
+    absent = (keys[0] for keys in groups if not any(key in tensors or key in replaced for key in keys))
+    if missing := [key for key in absent if not is_only_for_training(key)]:
         raise ValueError(f"{checkpoint.path} lacks {some_of(missing)}")
     if unexpected := [key for key in tensors if key not in expected or key in replaced]:
         raise ValueError(f"{checkpoint.path} holds {some_of(unexpected)}, which the model has no place for")
@@ -136,20 +148,18 @@ def match(
     return replace(checkpoint, layers=layers, tensors=tensors), recipes
 
 
+def prepare_missing_(model: nn.Module, recipes: Mapping[str, AnyRecipe]) -> None:
+    """Makes quantized layers, yet to be loaded, of those named that are still dense."""
+    present = recipes_of(model)
+    prepare_(model, {name: recipe for name, recipe in recipes.items() if name not in present})
+
+
 def dense_state(model: nn.Module) -> dict[str, Tensor]:
-    """The state_dict without the quantized weights, whose portable copies would all be in memory at once."""
+    """The live tensors of the state_dict, without the quantized weights."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-
-    def drop(_: nn.Module, state: dict[str, Any], prefix: str, __: object) -> None:
-        for key in list(takewhile(lambda key: key.startswith(prefix), reversed(state))):
-            if key.startswith(prefix + "weight"):
-                del state[key]
-
-    with ExitStack() as hooks:
-        for layer in filter(is_quantized, model.modules()):
-            hooks.enter_context(layer.register_state_dict_post_hook(drop))
-        return model.state_dict(keep_vars=True)
+    quantized = {id(layer.weight) for layer in model.modules() if isinstance(layer, QuantizedModule)}
+    return {key: t for key, t in model.state_dict(keep_vars=True).items() if id(t) not in quantized}
 
 
 def tied_groups(state: Mapping[str, Tensor]) -> list[list[str]]:
@@ -164,7 +174,7 @@ def materialize_(model: nn.Module, device: torch.device | str) -> None:
     """Gives memory to the tensors that are on the meta device. Unlike `to_empty`, it keeps their ties."""
     made: dict[Tensor, Tensor] = {}
     for module in model.modules():
-        if is_quantized(module):
+        if isinstance(module, QuantizedModule):
             module._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t, recurse=False)
             continue
         own = (

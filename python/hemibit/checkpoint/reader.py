@@ -11,8 +11,7 @@ from torch import Tensor
 from hemibit.checkpoint import files, foreign, manifest
 from hemibit.checkpoint.layer import StoredLayer
 from hemibit.checkpoint.tensor_files import Header, StoredTensor
-from hemibit.nn import serialization
-from hemibit.nn.serialization import key_of
+from hemibit.nn.serialization import key_of, stored_parts
 from hemibit.table_recipes import AnyRecipe
 
 _FLOATS: Final = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -38,7 +37,13 @@ def open_checkpoint(path: Path) -> Checkpoint:
     config_path = (path if path.is_dir() else path.parent) / files.CONFIG
     # A config.json speaks for the model's own files, and not for any other that lies beside it.
     own = path.is_dir() or path.name in (files.WEIGHTS, files.INDEX)
-    if own and config_path.exists() and (settings := quantization_of(files.read_json(config_path))):
+    has_config = own and config_path.exists()
+    settings = quantization_of(files.read_json(config_path)) if has_config else None
+    # One open file stays one version. Several must all still be there once the last has been opened.
+    opened = {tensor.file for tensor in header.tensors.values()}
+    if (has_config or len(opened) > 1) and any(file.is_replaced() for file in opened):
+        raise ValueError(f"{path} was replaced while it was being opened; try again")
+    if settings:
         return from_header(path, header, settings, config_path)
     text = header.metadata.get(manifest.METHOD)
     return from_header(path, header, text and files.parse_json(text, f"the metadata of {path}"), path)
@@ -79,9 +84,7 @@ def from_header(path: Path, header: Header, settings: Any, where: object) -> Che
 def own_layer(name: str, recipe: AnyRecipe, tensors: Mapping[str, StoredTensor]) -> StoredLayer:
     """A layer in hemibit's format. Its parts have the shapes of a state_dict's entries, and can be sliced."""
     parts = {
-        key: manifest.unguard(tensors[full])
-        for key in serialization.KEYS
-        if (full := key_of(name, key)) in tensors
+        key: tensors[full] for key in stored_parts(recipe, (0, 0)) if (full := key_of(name, key)) in tensors
     }
     return StoredLayer(
         name,
@@ -94,10 +97,15 @@ def own_layer(name: str, recipe: AnyRecipe, tensors: Mapping[str, StoredTensor])
     )
 
 
-def check_tensor(stored: StoredTensor, expected: Tensor) -> None:
+def is_only_for_training(key: str) -> bool:
+    """Whether this parameter stands in for masked inputs while pretraining. Many checkpoints leave it out."""
+    return key.rpartition(".")[2] in ("masked_spec_embed", "mask_token")
+
+
+def check_tensor(stored: StoredTensor, expected: Tensor, any_shape: bool = False) -> None:
     """Refuses a tensor that cannot stand for the model's. Ordinary float types stand for each other."""
     fits = stored.dtype == expected.dtype or (stored.dtype in _FLOATS and expected.dtype in _FLOATS)
-    if not fits or stored.shape != expected.shape:
+    if not fits or not (any_shape or stored.shape == expected.shape):
         raise ValueError(
             f"{stored.path} holds {stored.name} as {stored.dtype} {list(stored.shape)}, "
             f"but the model needs {expected.dtype} {list(expected.shape)}"

@@ -6,6 +6,8 @@ library writes only what is in memory all at once, and the pages of a mapped fil
 
 import json
 import math
+import os
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,16 +44,42 @@ _LENGTH_BYTES: Final = 8
 _ALL: Final = slice(None)
 
 
+class OpenFile:
+    """The version of a file that was there when it was opened, even if another has taken its name since."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self._opened = os.fstat(self.descriptor)
+
+    def read(self, offset: int, count: int) -> bytes:
+        return os.pread(self.descriptor, count, offset)
+
+    def is_replaced(self) -> bool:
+        return not self.path.exists() or not os.path.samestat(self._opened, self.path.stat())
+
+    def check_unchanged(self) -> None:
+        """Refuses a file that has been written over in place, since its old bytes are gone."""
+        now = os.fstat(self.descriptor)
+        if (now.st_mtime_ns, now.st_size) != (self._opened.st_mtime_ns, self._opened.st_size):
+            raise ValueError(f"{self.path} was written to while it was being read; try again")
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """A tensor that lies in a file in row-major order."""
 
-    path: Path
+    file: OpenFile
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
     offset: int
     """Of its first byte, from the start of the file."""
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def nbytes(self) -> int:
@@ -72,14 +100,13 @@ class StoredTensor:
             return out
         cell = self.nbytes // (height * width)
         runs = _bytes(out).view(1 if len(column_range) == width else len(row_range), -1).numpy()
-        with self.path.open("rb", buffering=0) as file:
-            for row, run in zip(row_range, runs, strict=False):
-                file.seek(self.offset + (row * width + column_range.start) * cell)
-                rest = run.data
-                while rest:
-                    if not (count := file.readinto(rest)):
-                        raise ValueError(f"{self.path} is truncated: it ends inside {self.name}")
-                    rest = rest[count:]
+        for row, run in zip(row_range, runs, strict=False):
+            offset, rest = self.offset + (row * width + column_range.start) * cell, run.data
+            while rest:
+                if not (count := os.preadv(self.file.descriptor, [rest], offset)):
+                    raise ValueError(f"{self.path} is truncated: it ends inside {self.name}")
+                offset, rest = offset + count, rest[count:]
+        self.file.check_unchanged()
         return out
 
     def chunks(self, max_bytes: int = 64 << 20) -> Iterator[Tensor]:
@@ -99,25 +126,24 @@ def read_header(path: Path) -> Header:
     """What a file holds. A foreign, damaged or truncated one is a ValueError that names it."""
     if not path.is_file():
         raise FileNotFoundError(f"cannot read {path}: {'not a file' if path.exists() else 'no such file'}")
-    with path.open("rb") as file:
-        try:
-            safe_open(path, framework="numpy")
-        except SafetensorError as error:
-            raise ValueError(f"{path} {_diagnose(file, error)}") from error
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        entries = json.loads(file.read(length))
+    file = OpenFile(path)
+    try:
+        safe_open(f"/dev/fd/{file.descriptor}", framework="numpy")
+    except SafetensorError as error:
+        raise ValueError(f"{path} {_diagnose(file.read(0, 32), error)}") from error
+    length = int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
+    entries = json.loads(file.read(_LENGTH_BYTES, length))
     metadata = entries.pop("__metadata__", None) or {}
     tensors = {}
     for name, entry in entries.items():
         if entry["dtype"] not in DTYPES:
             raise ValueError(f"{path} holds {name} as {entry['dtype']}, a dtype that hemibit cannot read")
         offset = _LENGTH_BYTES + length + entry["data_offsets"][0]
-        tensors[name] = StoredTensor(path, name, DTYPES[entry["dtype"]], tuple(entry["shape"]), offset)
+        tensors[name] = StoredTensor(file, name, DTYPES[entry["dtype"]], tuple(entry["shape"]), offset)
     return Header(tensors, metadata)
 
 
-def _diagnose(file: BinaryIO, error: SafetensorError) -> str:
-    start = file.read(32)
+def _diagnose(start: bytes, error: SafetensorError) -> str:
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer and not the file itself; run git lfs pull"
     if start[_LENGTH_BYTES : _LENGTH_BYTES + 1] == b"{":

@@ -53,10 +53,10 @@ def command(
     progress_lines()(f"reading {model}")
     progress = partial(progress_bar, "writing")
     source = sources.download(model)
-    export = file_format is Format.COMPRESSED_TENSORS
+    exporting = file_format is Format.COMPRESSED_TENSORS
     config = sources.any_config(str(source))
     report = convert_folder(
-        source, config, out, chosen, export=export, requantize=requantize, progress=progress
+        source, config, out, chosen, exporting=exporting, requantize=requantize, progress=progress
     )
     size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     if as_json:

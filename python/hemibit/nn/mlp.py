@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
 from hemibit import sparse
 from hemibit.nn.linear import Linear
+from hemibit.nn.weight import QuantizedWeight
 from hemibit.ops import functional
 from hemibit.ops.native import ops
 from hemibit.recipes import FP8, Recipe, SparseActivationFP8, as_recipe
@@ -21,10 +23,6 @@ class SquaredReLU(nn.Module):
         return input.relu().square()
 
 
-class SquaredReLUInNextLayer(nn.Identity):
-    """Stands where a squared ReLU stood before an `fp8-sparse-act` layer took it over."""
-
-
 def is_squared_relu(module: object) -> bool:
     """Whether this is hb.SquaredReLU or transformers' relu2."""
     relu2 = getattr(sys.modules.get("transformers.activations"), "ReLUSquaredActivation", None)
@@ -32,23 +30,36 @@ def is_squared_relu(module: object) -> bool:
 
 
 def can_fuse(up: object, activation: nn.Module | None, down: object) -> bool:
-    """Whether the three have a fused kernel. An `fp8-sparse-act` layer needs no activation."""
-    if type(up) is not Linear or type(down) is not Linear or not up.recipe.is_plain_fp8:
+    """Whether the three have a fused kernel. A layer that applies the squared ReLU itself needs none."""
+    if not _is_quantized_linear(up) or not _is_quantized_linear(down) or not up.weight.recipe.is_plain_fp8:
         return False
-    if isinstance(down.recipe, SparseActivationFP8):
-        return activation is None or type(activation) is SquaredReLUInNextLayer
-    return down.recipe.is_plain_fp8 and is_squared_relu(activation)
+    if down.weight.prunes_input or down.weight.recipe.is_plain_fp8:
+        return is_squared_relu(activation)
+    applies_activation = isinstance(down.weight.recipe, SparseActivationFP8)
+    return applies_activation and (activation is None or type(activation) is nn.Identity)
+
+
+def _is_quantized_linear(module: object) -> TypeGuard[Linear]:
+    return type(module) is Linear and isinstance(module.weight, QuantizedWeight)
+
+
+def follow_activation_(layer: object) -> None:
+    """Tells an `fp8-sparse-act` layer that its input has been through the squared ReLU already."""
+    if isinstance(layer, Linear) and isinstance(recipe := layer.recipe, SparseActivationFP8):
+        weight = layer.weight
+        recipe = replace(recipe, applies_activation=False)
+        layer.hold_(weight.around(weight.inner(), recipe, weight.shape, weight.dtype))
 
 
 def run_block(up: Any, activation: nn.Module | None, down: Any, x: Tensor) -> Tensor:
     """down(activation(up(x))): in one native call, unless a hook or a gradient needs the steps between."""
     if (
         can_fuse(up, activation, down)
-        and up.dtype == down.dtype
+        and up.weight.activation_dtype == down.weight.activation_dtype
         and not any(_is_observed(module) for module in (up, activation, down))
-        and not functional.wants_gradient(x, up.weight_scale, up.bias, down.weight_scale, down.bias)
+        and not functional.wants_gradient(x, up.bias, down.bias)
     ):
-        return functional.mlp(x, _operands(up), _operands(down), up.dtype)
+        return functional.mlp(x, _operands(up), _operands(down), up.weight.activation_dtype)
     hidden = up(x)
     y: Tensor = down(hidden if activation is None else activation(hidden))
     return y
@@ -56,12 +67,17 @@ def run_block(up: Any, activation: nn.Module | None, down: Any, x: Tensor) -> Te
 
 def _is_observed(module: nn.Module | None) -> bool:
     return module is not None and bool(
-        module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or nn.modules.module._global_forward_hooks
+        or nn.modules.module._global_forward_pre_hooks
+        or "forward" in module.__dict__
     )
 
 
 def _operands(layer: Linear) -> functional.Operands:
-    return layer.weight_codes, layer.weight_scale, layer.bias, layer._description
+    weight = layer.weight
+    return weight.codes, weight.scale, layer.bias, weight.description
 
 
 class SquaredReLUMLP(nn.Module):
@@ -82,9 +98,9 @@ class SquaredReLUMLP(nn.Module):
                 f"but the second takes {down_proj.in_features}"
             )
         self.up_proj = up_proj
-        takes_over = isinstance(down_proj.recipe, SparseActivationFP8)
-        self.act_fn = SquaredReLUInNextLayer() if takes_over else SquaredReLU()
+        self.act_fn = SquaredReLU()
         self.down_proj = down_proj
+        follow_activation_(down_proj)
 
     @classmethod
     def from_float(
@@ -116,11 +132,11 @@ class SquaredReLUMLP(nn.Module):
     def kernel_for(self, m: int) -> str:
         """The names of the two kernels that `m` tokens would run, joined by " + "."""
         up, activation, down = self._parts()
-        if not can_fuse(up, activation, down) or up.weight_codes.is_meta:
+        if not can_fuse(up, activation, down) or up.weight.is_meta:
             return f"{up.kernel_for(m)} + {down.kernel_for(m)}"
         layers = [
             part
             for layer in (up, down)
-            for part in (layer.weight_codes, layer.weight_scale, layer._description)
+            for part in (layer.weight.codes, layer.weight.scale, layer.weight.description)
         ]
-        return str(ops.mlp_kernel(*layers, m, functional.autocast_dtype(up.weight_codes) or up.dtype))
+        return str(ops.mlp_kernel(*layers, m, functional.autocast_dtype(up.weight.codes) or up.dtype))

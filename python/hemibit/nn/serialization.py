@@ -1,16 +1,60 @@
-"""A quantized weight's entries in a state_dict; docs/formats.md describes them."""
+"""The tensors in which a quantized weight or table is stored; docs/formats.md describes them."""
 
-from collections.abc import Mapping
-from typing import Final
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final, TypeAlias
 
 import torch
 from torch import Tensor
 
+from hemibit import rowwise
+from hemibit.nn import table
+from hemibit.nn.table import QuantizedTable
+from hemibit.nn.tensor import Portable, QuantizedTensor
 from hemibit.nn.weight import QuantizedWeight, rows_shape
 from hemibit.ops.native import FAMILY_FP8, FAMILY_FP8_SPARSE
+from hemibit.recipes import Recipe, as_recipe
+from hemibit.table_recipes import AnyRecipe, IntRows
 
 VERSION: Final = 1
-KEYS: Final = ("weight", "weight_scale", "weight_format")
+
+Entries: TypeAlias = dict[str, Tensor]
+"""A layer's `weight` and the tensors that go with it, without the layer's name and without the bias."""
+
+
+@dataclass(frozen=True)
+class StoredPart:
+    """One of the tensors in which an [N, K] weight is stored."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    split_axes: tuple[int | None, int | None]
+    """The axis that is cut when the weight is split along N, and along K. With None, each shard has it all."""
+    required: bool = True
+
+
+def stored_parts(recipe: AnyRecipe, shape: Sequence[int]) -> dict[str, StoredPart]:
+    """The tensors that hold an [N, K] weight in this recipe, by their keys in a state_dict."""
+    n, k = shape
+    if isinstance(recipe, IntRows):
+        rows = _guarded((n, rowwise.row_bytes(k, recipe.bits)), shape)
+        return {
+            "weight": StoredPart(torch.uint8, rows, (0, None)),
+            "weight_format": StoredPart(torch.uint8, (2,), (None, None)),
+        }
+    is_fp8 = recipe.format[2] == FAMILY_FP8
+    dtype = torch.float8_e4m3fn if is_fp8 else torch.uint8
+    return {
+        "weight": StoredPart(dtype, _guarded(rows_shape(recipe, n, k), shape), (0, 1)),
+        "weight_scale": StoredPart(torch.float32, (n,), (0, None)),
+        # The dtype float8_e4m3fn says what the codes are; packed bytes do not.
+        "weight_format": StoredPart(torch.uint8, (4,), (None, None), required=not is_fp8),
+    }
+
+
+def _guarded(codes: tuple[int, int], dense: Sequence[int]) -> tuple[int, ...]:
+    """A loader would take codes of the dense weight's shape for its values. A third axis makes it fail."""
+    return (*codes, 1) if codes == tuple(dense) else codes
 
 
 def key_of(name: str, key: str) -> str:
@@ -18,43 +62,88 @@ def key_of(name: str, key: str) -> str:
     return f"{name}.{key}" if name else key
 
 
-def save(weight: QuantizedWeight) -> dict[str, Tensor]:
-    return {
-        "weight": weight.rows().view(_storage_dtype(weight)),
-        "weight_scale": weight.scale.detach(),
-        "weight_format": torch.tensor(
-            [VERSION, *weight.recipe.format], dtype=torch.uint8, device=weight.device
-        ),
-    }
+def keyed(name: str, entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A layer's entries under their keys in its model's state_dict."""
+    return {key_of(name, key): tensor for key, tensor in entries.items()}
 
 
-def read(entries: Mapping[str, Tensor], weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    """The portable codes and the scales in `entries`, or a ValueError if they do not fit `weight`."""
-    # float8_e4m3fn says what it holds; packed bytes do not.
-    needed = KEYS[:2] if _storage_dtype(weight) != torch.uint8 else KEYS
+def tensor_class(recipe: AnyRecipe) -> type[QuantizedTensor]:
+    return QuantizedTable if isinstance(recipe, IntRows) else QuantizedWeight
+
+
+def outline(recipe: AnyRecipe, shape: Sequence[int]) -> Entries:
+    """The entries of an [N, K] weight, on the meta device."""
+    parts = stored_parts(recipe, shape)
+    return {key: torch.empty(part.shape, dtype=part.dtype, device="meta") for key, part in parts.items()}
+
+
+def to_entries(portable: Portable, recipe: AnyRecipe, shape: Sequence[int]) -> Entries:
+    rows, *scale = portable
+    parts = stored_parts(recipe, shape)
+    codes = rows.view(parts["weight"].dtype).view(parts["weight"].shape)
+    if isinstance(recipe, IntRows):
+        stated = table.format_tensor(recipe, rows.device)
+    else:
+        stated = torch.tensor([VERSION, *recipe.format], dtype=torch.uint8, device=rows.device)
+    return dict(zip(parts, (codes, *scale, stated), strict=True))
+
+
+def entries_of(weight: QuantizedTensor) -> Entries:
+    return to_entries(weight.portable(), weight.recipe, weight.shape)
+
+
+def from_entries(entries: Mapping[str, Tensor], recipe: AnyRecipe, shape: Sequence[int]) -> Portable:
+    """The codes and scales in `entries`, or a ValueError if they are no [N, K] weight in this recipe."""
+    parts = stored_parts(recipe, shape)
+    needed = [key for key, part in parts.items() if part.required]
     if missing := [key for key in needed if not isinstance(entries.get(key), Tensor)]:
         raise ValueError(
             f"expected the tensors {', '.join(needed)}, but there is no {' or '.join(missing)}; "
             "a dense checkpoint must be loaded before quantizing"
         )
     if "weight_format" in entries and not entries["weight_format"].is_meta:
-        _check_format(entries["weight_format"].flatten().tolist(), weight)
+        _check_format(entries["weight_format"], recipe)
+    rows = _rows(entries["weight"], parts["weight"])
+    if isinstance(recipe, IntRows):
+        table.check_rows("weight", rows, recipe)
+        return (rows,)
+    scale = _scale(entries["weight_scale"], shape[0])
+    if not rows.is_meta and rows.numel() > 0:
+        _check_codes(rows, recipe.format[2])
+    return rows, scale
 
-    rows, scale = entries["weight"], entries["weight_scale"]
-    n, k = weight.shape
-    dtype, shape = _storage_dtype(weight), rows_shape(weight.recipe, n, k)
-    if rows.dtype != dtype or rows.shape != shape:
-        raise ValueError(f"weight must be {dtype} {list(shape)}, got {rows.dtype} {list(rows.shape)}")
+
+def weight_from_codes(
+    codes: Tensor, scale: Tensor, recipe: Recipe | str, in_features: int, dtype: torch.dtype = torch.bfloat16
+) -> QuantizedWeight:
+    """The weight of existing codes and row scales, as a state_dict holds them. Nothing is rounded.
+
+    It lies on the device of the codes, and takes activations of `dtype`.
+    """
+    recipe = as_recipe(recipe)
+    if not isinstance(codes, Tensor) or not isinstance(scale, Tensor) or codes.ndim == 0:
+        raise TypeError("codes and scale must be tensors with a row for each output")
+    shape = len(codes), in_features
+    entries = outline(recipe, shape) | {"weight": codes, "weight_scale": scale}
+    return QuantizedWeight.from_portable(from_entries(entries, recipe, shape), recipe, shape, dtype)
+
+
+def _rows(codes: Tensor, part: StoredPart) -> Tensor:
+    matrix = part.shape[:2]
+    if codes.dtype != part.dtype or codes.shape not in (matrix, (*matrix, 1)):
+        raise ValueError(f"weight must be {part.dtype} {list(matrix)}, got {codes.dtype} {list(codes.shape)}")
+    return codes.detach().view(torch.uint8).reshape(matrix)
+
+
+def _scale(scale: Tensor, n: int) -> Tensor:
     if not scale.is_floating_point() or scale.shape not in ((n,), (n, 1)):
         raise ValueError(
             f"weight_scale must be [{n}] or [{n}, 1] floats, got {scale.dtype} {list(scale.shape)}"
         )
-    rows, scale = rows.detach().view(torch.uint8), scale.detach().reshape(n).float()
+    scale = scale.detach().reshape(n).float()
     if not scale.is_meta and not scale.isfinite().all():
         raise ValueError("weight_scale must be finite, but holds NaN or infinity")
-    if not rows.is_meta and rows.numel() > 0:
-        _check_codes(rows, weight.recipe.format[2])
-    return rows, scale
+    return scale
 
 
 def _check_codes(rows: Tensor, family: int) -> None:
@@ -67,18 +156,19 @@ def _check_codes(rows: Tensor, family: int) -> None:
         raise ValueError("weight must be finite, but holds NaN")
 
 
-def _storage_dtype(weight: QuantizedWeight) -> torch.dtype:
-    return torch.float8_e4m3fn if weight.recipe.format[2] == FAMILY_FP8 else torch.uint8
-
-
-def _check_format(stored: list[int], weight: QuantizedWeight) -> None:
-    if len(stored) != 4 or stored[0] != VERSION:
-        raise ValueError(
-            f"weight_format must be [{VERSION}, ebits, mbits, family], got {stored[:8]}; "
-            "a later version of hemibit may read it"
-        )
-    if tuple(stored[1:]) != weight.recipe.format:
-        name = {FAMILY_FP8: "fp8", FAMILY_FP8_SPARSE: "fp8-sparse"}.get(
-            stored[3], f"e{stored[1]}m{stored[2]}"
-        )
-        raise ValueError(f"the layer's recipe is {weight.recipe.name}, but the stored weight is {name}")
+def _check_format(stated: Tensor, recipe: AnyRecipe) -> None:
+    if isinstance(recipe, IntRows):
+        found = table.stored_recipe("weight_format", stated)
+        fits, name = found == recipe, found.name
+    else:
+        numbers = stated.flatten()[:8].tolist()
+        if len(numbers) != 4 or numbers[0] != VERSION:
+            raise ValueError(
+                f"weight_format must be [{VERSION}, ebits, mbits, family], got {numbers}; "
+                "a later version of hemibit may read it"
+            )
+        _, ebits, mbits, family = numbers
+        fits = (ebits, mbits, family) == recipe.format
+        name = {FAMILY_FP8: "fp8", FAMILY_FP8_SPARSE: "fp8-sparse"}.get(family, f"e{ebits}m{mbits}")
+    if not fits:
+        raise ValueError(f"the layer's recipe is {recipe.name}, but the stored weight is {name}")

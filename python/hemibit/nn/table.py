@@ -1,14 +1,17 @@
 """A quantized embedding table."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Final, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hemibit import rowwise
+from hemibit.nn.tensor import Portable, QuantizedTensor
 from hemibit.ops.native import check_device, check_dtype, check_float
 from hemibit.ops.row_error import relative_error
 from hemibit.table_recipes import BITS, IntRows
@@ -17,56 +20,91 @@ VERSION: Final = 1
 """Of a stored table: its packed rows, and beside them `format_tensor`."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class QuantizedTable:
-    """Packed rows, as `hb.rowwise` takes them, and the dtype in which they are looked up.
+class QuantizedTable(QuantizedTensor):
+    """A table as packed rows, which are the same on every device. Its dtype is that of its lookups."""
 
-    It is not a tensor, so that code which reads a module's weight cannot take its bytes for values.
-    """
+    inner_names = ("codes",)
 
-    rows: Tensor
     recipe: IntRows
-    dtype: torch.dtype
-
-    def __post_init__(self) -> None:
-        check_device("a quantized table", self.rows.device)
-        check_dtype("a quantized table", self.dtype)
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size((self.rows.shape[0], rowwise.width_of(self.rows.shape[1], self.recipe.bits)))
-
-    @property
-    def device(self) -> torch.device:
-        return self.rows.device
-
-    @property
-    def nbytes(self) -> int:
-        return self.rows.nbytes
-
-    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The dense table, by default in the table's dtype."""
-        return rowwise.dequantize(self.rows, self.recipe.bits, dtype or self.dtype)
-
-    def __repr__(self) -> str:
-        return f"QuantizedTable({self.recipe.name}, {list(self.shape)}, {self.dtype}, {self.device})"
+    # A module reads these two on every call, and plain attributes are quicker to read than a tensor's own.
+    bits: int
+    lookup_dtype: torch.dtype
 
     @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], *_: object, **__: object) -> NoReturn:
-        raise TypeError(
-            f"a quantized table is read by calling its module, not by {func.__name__}; "
-            "use its dequantize(), or leave the layer out with filter_fn"
-        )
+    def around(
+        cls, inner: Sequence[Tensor], recipe: IntRows, shape: Sequence[int], dtype: torch.dtype
+    ) -> Self:
+        (rows,) = inner
+        check_device("a quantized table", rows.device)
+        check_dtype("a quantized table", dtype)
+        table = cls._blank(shape, rows.device, dtype)
+        table.codes, table.recipe, table.bits, table.lookup_dtype = rows, recipe, recipe.bits, dtype
+        return table
+
+    @classmethod
+    def empty(cls, recipe: IntRows, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Self:
+        size = shape[0], rowwise.row_bytes(shape[1], recipe.bits)
+        # A table that was made under inference_mode must still load a state_dict outside it.
+        with torch.inference_mode(False):
+            return cls.around([torch.empty(size, dtype=torch.uint8, device=device)], recipe, shape, dtype)
+
+    @classmethod
+    def from_portable(
+        cls, portable: Portable, recipe: IntRows, shape: Sequence[int], dtype: torch.dtype
+    ) -> Self:
+        """The table of these rows, which it uses without a copy."""
+        if portable[0].is_inference():
+            return super().from_portable(portable, recipe, shape, dtype)
+        return cls.around([portable[0].contiguous()], recipe, shape, dtype)
+
+    @staticmethod
+    def check(name: str, values: Tensor, recipe: IntRows) -> None:
+        check_table(name, values, recipe)
+
+    @staticmethod
+    def encode(values: Tensor, recipe: IntRows) -> tuple[Portable, float]:
+        rows = QuantizedTable.empty(recipe, values.shape, values.device, values.dtype).rows
+        rowwise.quantize(values.detach(), recipe.bits, out=rows)
+        if values.is_meta:
+            return (rows,), math.nan
+        return (rows,), relative_error(rowwise.errors(values.detach(), rows, recipe.bits).sum(0))
+
+    @property
+    def rows(self) -> Tensor:
+        """The packed rows, as `hb.rowwise` takes them."""
+        return self.codes
+
+    def portable(self) -> Portable:
+        return (self.codes,)
+
+    def load_(self, portable: Portable) -> None:
+        self.codes.copy_(portable[0])
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        return rowwise.dequantize(self.codes, self.bits, dtype or self.lookup_dtype)
+
+    def has_layout_for(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return True
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.embedding and isinstance(table := args[1], cls) and kwargs["max_norm"] is None:
+            return rowwise.embedding(table.codes, table.bits, args[0], dtype=table.lookup_dtype)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
 
 
-def empty_table(
-    recipe: IntRows, n: int, width: int, device: torch.device, dtype: torch.dtype
-) -> QuantizedTable:
-    """A table whose rows are yet to be written."""
-    # A table that was made under inference_mode must still load a state_dict outside it.
-    with torch.inference_mode(False):
-        rows = torch.empty(n, rowwise.row_bytes(width, recipe.bits), dtype=torch.uint8, device=device)
-    return QuantizedTable(rows, recipe, dtype)
+def table_of(rows: Tensor, recipe: IntRows, dtype: torch.dtype) -> QuantizedTable:
+    """The table of these packed rows, without a copy."""
+    shape = len(rows), rowwise.width_of(rows.shape[1], recipe.bits)
+    return QuantizedTable.around([rows.detach().contiguous()], recipe, shape, dtype)
 
 
 def check_table(name: str, x: Tensor, recipe: IntRows, first_row: int = 0) -> None:
@@ -108,15 +146,6 @@ def check_rows(name: str, rows: Tensor, recipe: IntRows, first_row: int = 0) -> 
             f"{name} is damaged or is not {recipe.name}: "
             f"the scale or bias of row {first_row + row} is not finite"
         )
-
-
-def quantize_table(x: Tensor, recipe: IntRows) -> tuple[QuantizedTable, float]:
-    """Quantizes a table that passed `check_table`, and returns its relative error in Frobenius norm too."""
-    table = empty_table(recipe, x.shape[0], x.shape[1], x.device, x.dtype)
-    rowwise.quantize(x.detach(), recipe.bits, out=table.rows)
-    if x.is_meta:
-        return table, math.nan
-    return table, relative_error(rowwise.errors(x.detach(), table.rows, recipe.bits).sum(0))
 
 
 def format_tensor(recipe: IntRows, device: torch.device) -> Tensor:

@@ -1,131 +1,133 @@
-"""A quantized weight matrix."""
+"""The quantized weight of a linear layer."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Final, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hemibit.kernels import apply_environment
+from hemibit.nn.dispatch import VirtualTensor
+from hemibit.nn.tensor import Portable, QuantizedTensor
 from hemibit.ops import functional, sparse_ops
-from hemibit.ops.native import LAYOUT_ROWS, check_device, check_dtype, check_float, ops
+from hemibit.ops.functional import Description
+from hemibit.ops.native import ACTIVATIONS_E4M3, LAYOUT_ROWS, check_device, check_dtype, check_float, ops
 from hemibit.ops.row_error import relative_error
-from hemibit.recipes import Recipe, SparseFP8, as_recipe
-
-CANNOT_DISTRIBUTE: Final = (
-    "PyTorch's styles cannot split a quantized layer; use those of the same names in hemibit.parallel"
-)
+from hemibit.recipes import Recipe, SparseActivationFP8, SparseFP8, as_recipe
 
 
-@dataclass(eq=False, repr=False)
-class QuantizedWeight:
-    """An [N, K] weight in the layout that its device's kernels stream; `F.linear` accepts it.
+class QuantizedWeight(QuantizedTensor):
+    """An [N, K] weight, as codes in the layout that its device's kernels read, and a scale for each row.
 
-    It is not a tensor. Any other use goes through `dequantize()`.
+    `F.linear` multiplies by the codes. Any other operator reads the dequantized values, or quantizes new ones.
     """
 
-    codes: Tensor
+    inner_names = ("codes", "scale")
+
     scale: Tensor
     recipe: Recipe
-    layout: int
-    in_features: int
-    dtype: torch.dtype
+    # A layer reads these three on every call, and plain attributes are quicker to read than a tensor's own.
+    description: Description
+    activation_dtype: torch.dtype
+    prunes_input: bool
 
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size((self.scale.shape[0], self.in_features))
+    @classmethod
+    def around(
+        cls, inner: Sequence[Tensor], recipe: Recipe, shape: Sequence[int], dtype: torch.dtype
+    ) -> Self:
+        weight = cls._blank(shape, inner[0].device, dtype)
+        weight.codes, weight.scale = inner
+        weight.recipe = recipe
+        layout = resident_layout(recipe, weight.codes.device, dtype)
+        weight.description = Description(*recipe.format, layout, int(shape[1]), *recipe.options)
+        weight.activation_dtype = dtype
+        weight.prunes_input = isinstance(recipe, SparseActivationFP8) and not recipe.applies_activation
+        return weight
 
-    @property
-    def device(self) -> torch.device:
-        return self.codes.device
+    @classmethod
+    def empty(cls, recipe: Recipe, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Self:
+        apply_environment()
+        size = ops.packed_bytes(*recipe.format, resident_layout(recipe, device, dtype), *shape)
+        # A layer that was converted under inference_mode must still work outside it.
+        with torch.inference_mode(False):
+            codes = torch.empty(size, dtype=torch.uint8, device=device)
+            scale = torch.empty(shape[0], dtype=torch.float32, device=device)
+        return cls.around((codes, scale), recipe, shape, dtype)
 
-    @property
-    def nbytes(self) -> int:
-        """The memory that codes, scales and padding take."""
-        return self.codes.nbytes + self.scale.nbytes
+    @staticmethod
+    def check(name: str, values: Tensor, recipe: Recipe) -> None:
+        check_weight(name, values, recipe)
 
-    @property
-    def is_leaf(self) -> NoReturn:
-        """The first thing that `distribute_tensor` reads."""
-        raise TypeError(CANNOT_DISTRIBUTE)
-
-    @property
-    def description(self) -> tuple[int, ...]:
-        """What the native linear operators need to know beside the two tensors."""
-        return *self.recipe.format, self.layout, self.in_features, *self.recipe.options
-
-    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The dense [N, K] weight, by default in the weight's dtype."""
-        dtype = dtype or self.dtype
-        check_dtype("dtype", dtype)
-        w: Tensor = ops.dequantize(
-            self.codes, self.scale.detach(), *self.recipe.format, self.layout, self.in_features, dtype
-        )
-        return w
-
-    def kernel_for(self, m: int) -> str:
-        """The name of the kernel that `m` tokens would run, under the present autocast state."""
-        if self.codes.is_meta:
-            return "none"
-        dtype = functional.autocast_dtype(self.codes) or self.dtype
-        return str(ops.linear_kernel(self.codes, self.scale.detach(), *self.description, m, dtype))
-
-    def to(
-        self, device: torch.device | str | int | torch.dtype | None = None, dtype: torch.dtype | None = None
-    ) -> QuantizedWeight:
-        """The same weight for another device or activation dtype. Codes and scales keep their values."""
-        if isinstance(device, torch.dtype):
-            device, dtype = None, device
-        device = self.device if device is None else torch.device(device)
-        dtype = dtype or self.dtype
-        layout = resident_layout(self.recipe, device, dtype)
-        if layout == self.layout:
-            return replace(self, codes=self.codes.to(device), scale=self.scale.to(device), dtype=dtype)
-        return from_rows(self.rows().to(device), self.scale.to(device), self.recipe, self.in_features, dtype)
+    @staticmethod
+    def encode(values: Tensor, recipe: Recipe) -> tuple[Portable, float]:
+        rows, scale, errors = ops.quantize(values.detach(), *recipe.format, LAYOUT_ROWS, True)
+        return (rows, scale), math.nan if values.is_meta else relative_error(errors.sum(0))
 
     def rows(self) -> Tensor:
         """The codes in the portable layout: uint8 [N, ceil(K * bits / 8)], lowest bits first."""
         out = self.codes.new_empty(rows_shape(self.recipe, *self.shape))
-        ops.repack(self.codes, *self.recipe.format, self.layout, *self.shape, LAYOUT_ROWS, out)
+        ops.repack(self.codes, *self.recipe.format, self.description.layout, *self.shape, LAYOUT_ROWS, out)
         return out
 
-    def load_rows_(self, rows: Tensor) -> None:
-        """Packs portable codes into the existing storage."""
+    def portable(self) -> Portable:
+        return self.rows(), self.scale.clone()
+
+    def load_(self, portable: Portable) -> None:
+        rows, scale = portable
         rows = rows.to(self.device).contiguous()
-        ops.repack(rows, *self.recipe.format, LAYOUT_ROWS, *self.shape, self.layout, self.codes)
+        ops.repack(rows, *self.recipe.format, LAYOUT_ROWS, *self.shape, self.description.layout, self.codes)
+        self.scale.copy_(scale.detach().reshape(-1))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickles hold the portable layout, so they open on any device and under any later kernels.
-        return from_rows, (self.rows(), self.scale.detach(), self.recipe, self.in_features, self.dtype)
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.activation_dtype
+        check_dtype("dtype", dtype)
+        w: Tensor = ops.dequantize(self.codes, self.scale, *self.description[:5], dtype)
+        return w
 
-    def __repr__(self) -> str:
-        return f"QuantizedWeight({self.recipe.name}, {list(self.shape)}, {self.dtype}, {self.device})"
+    def has_layout_for(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return resident_layout(self.recipe, device, dtype) == self.description.layout
+
+    def kernel_for(self, m: int) -> str:
+        """The name of the kernel that `m` tokens would run, under the present autocast state."""
+        if self.is_meta:
+            return "none"
+        dtype = functional.autocast_dtype(self.codes) or self.dtype
+        description = _for_pruned_input(self.description) if self.prunes_input else self.description
+        return str(ops.linear_kernel(self.codes, self.scale, *description, m, dtype))
 
     @classmethod
     def __torch_function__(
         cls,
         func: Callable[..., Any],
         types: object,
-        args: tuple[Any, ...] = (),
+        args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
-    ) -> Tensor:
-        if func is not F.linear:
-            raise TypeError(
-                f"a quantized weight works with torch.nn.functional.linear only, got {func.__name__}; "
-                "use its dequantize(), or leave the layer out with filter_fn"
-            )
-        return _linear(*args, **(kwargs or {}))
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear and _suits_the_kernels(*args, **kwargs):
+            return linear(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
 
 
-def _linear(input: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
-    if not isinstance(weight, QuantizedWeight):
-        raise TypeError("a quantized weight must be the second argument of linear")
-    return functional.linear(input, weight.codes, weight.scale, bias, weight.description, weight.dtype)
+def linear(input: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias, in one native call."""
+    description = weight.description
+    if weight.prunes_input:
+        input, description = functional.keep_two_of_four(input), _for_pruned_input(description)
+    return functional.linear(input, weight.codes, weight.scale, bias, description, weight.activation_dtype)
+
+
+def _suits_the_kernels(input: object, weight: object, bias: object = None) -> bool:
+    return isinstance(weight, QuantizedWeight) and not isinstance(input, VirtualTensor)
+
+
+def _for_pruned_input(description: Description) -> Description:
+    return Description(*description[:5], ACTIVATIONS_E4M3, description.accumulation)
 
 
 def rows_shape(recipe: Recipe, n: int, k: int) -> tuple[int, int]:
@@ -137,25 +139,6 @@ def resident_layout(recipe: Recipe, device: torch.device, dtype: torch.dtype) ->
     check_device("a quantized weight", device)
     check_dtype("a quantized weight", dtype)
     return int(ops.resident_layout(*recipe.format, device.type == "cuda", dtype, recipe.fp8_activations))
-
-
-def empty_weight(recipe: Recipe, n: int, k: int, device: torch.device, dtype: torch.dtype) -> QuantizedWeight:
-    """A weight whose codes and scales are yet to be written."""
-    apply_environment()
-    layout = resident_layout(recipe, device, dtype)
-    # A layer that was converted under inference_mode must still work outside it.
-    with torch.inference_mode(False):
-        codes = torch.empty(ops.packed_bytes(*recipe.format, layout, n, k), dtype=torch.uint8, device=device)
-        scale = torch.empty(n, dtype=torch.float32, device=device)
-    return QuantizedWeight(codes, scale, recipe, layout, k, dtype)
-
-
-def from_rows(rows: Tensor, scale: Tensor, recipe: Recipe, k: int, dtype: torch.dtype) -> QuantizedWeight:
-    """The weight that portable codes stand for, on their device. Pickles refer to this function by name."""
-    weight = empty_weight(recipe, rows.shape[0], k, rows.device, dtype)
-    weight.load_rows_(rows)
-    weight.scale.copy_(scale.detach().reshape(-1))
-    return weight
 
 
 def check_weight(name: str, w: Tensor, recipe: Recipe) -> None:
@@ -172,11 +155,8 @@ def check_weight(name: str, w: Tensor, recipe: Recipe) -> None:
 
 def quantize_checked(w: Tensor, recipe: Recipe) -> tuple[QuantizedWeight, float]:
     """Quantizes a weight that passed `check_weight`, and returns its relative error in Frobenius norm too."""
-    rows, scale, errors = ops.quantize(w.detach(), *recipe.format, LAYOUT_ROWS, True)
-    weight = from_rows(rows, scale, recipe, w.shape[1], w.dtype)
-    if w.is_meta:
-        return weight, math.nan
-    return weight, relative_error(errors.sum(0))
+    portable, error = QuantizedWeight.encode(w, recipe)
+    return QuantizedWeight.from_portable(portable, recipe, w.shape, w.dtype), error
 
 
 def quantize_weight(w: Tensor, recipe: Recipe | str) -> QuantizedWeight:

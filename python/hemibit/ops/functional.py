@@ -1,18 +1,30 @@
 """The calls that quantized layers make: autocast, the dtype check and the choice of operator."""
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hemibit.ops.native import FLOAT_DTYPES, ops
+from hemibit.ops.native import FLOAT_DTYPES, check_float, ops, raise_if_out_of_memory
 
-_linear = ops.linear.default
-_linear_no_grad = ops.linear_no_grad.default
-_mlp = ops.mlp.default
+_linear = torch.ops.hemibit.linear.default
+_linear_no_grad = torch.ops.hemibit.linear_no_grad.default
 
-Operands: TypeAlias = tuple[Tensor, Tensor, Tensor | None, tuple[int, ...]]
+
+class Description(NamedTuple):
+    """What the native linear operators need to know of a weight beside its codes and scales."""
+
+    ebits: int
+    mbits: int
+    family: int
+    layout: int
+    in_features: int
+    activations: int
+    accumulation: int
+
+
+Operands: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Description]
 """A layer's codes, scale, bias and description."""
 
 
@@ -27,15 +39,26 @@ def linear(
     codes: Tensor,
     scale: Tensor,
     bias: Tensor | None,
-    description: tuple[int, ...],
+    description: Description,
     dtype: torch.dtype,
 ) -> Tensor:
-    """x @ W^T + bias. `description` is QuantizedWeight's, and `dtype` the layer's."""
+    """x @ W^T + bias. `dtype` is the layer's."""
     if (cast := _cast_for(x, dtype)) is not None:
         x, bias = x.to(cast), _to(bias, cast)
-    operator = _linear if torch.compiler.is_compiling() or wants_gradient(x, scale, bias) else _linear_no_grad
-    y: Tensor = operator(x, codes, scale, bias, *description)
+    operator = _linear if torch.compiler.is_compiling() or wants_gradient(x, bias) else _linear_no_grad
+    try:
+        y: Tensor = operator(x, codes, scale, bias, *description)
+    except RuntimeError as error:
+        raise_if_out_of_memory(error)
+        raise
     return y
+
+
+def keep_two_of_four(x: Tensor) -> Tensor:
+    """x with all but the two largest magnitudes of each four zeroed. Gradients reach the values kept."""
+    check_float("x", x)
+    pruned: Tensor = ops.prune(x.detach())
+    return x * (pruned != 0) if wants_gradient(x) else pruned
 
 
 def mlp(x: Tensor, up: Operands, down: Operands, dtype: torch.dtype) -> Tensor:
@@ -45,7 +68,7 @@ def mlp(x: Tensor, up: Operands, down: Operands, dtype: torch.dtype) -> Tensor:
         up, down = (
             (codes, scale, _to(bias, cast), description) for codes, scale, bias, description in (up, down)
         )
-    y: Tensor = _mlp(x, *up, *down)
+    y: Tensor = ops.mlp(x, *up, *down)
     return y
 
 

@@ -1,6 +1,8 @@
 """Loads the native library, and tells PyTorch the shapes and derivatives of its operators."""
 
+from collections.abc import Callable
 from importlib.resources import files
+from types import SimpleNamespace
 from typing import Any, Final
 
 import torch
@@ -32,7 +34,29 @@ except OSError as error:
         f"later and an installed package (`pip install .`, or `make build` in a checkout): {error.__cause__}"
     ) from error
 
-ops: Any = torch.ops.hemibit
+
+def raise_if_out_of_memory(error: RuntimeError) -> None:
+    """Raises PyTorch's own error for a full GPU, which native code on the stable ABI cannot throw."""
+    if str(error).startswith("out of memory") and "cuda" in str(error):
+        raise torch.OutOfMemoryError(f"CUDA {error}") from None
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    native = getattr(torch.ops.hemibit, name).default
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return native(*args, **kwargs)
+        except RuntimeError as error:
+            raise_if_out_of_memory(error)
+            raise
+
+    return call
+
+
+_NAMES: Final = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+ops: Any = SimpleNamespace(**{name: _operator(name) for space, _, name in _NAMES if space == "hemibit"})
+"""The operators of `torch.ops.hemibit`."""
 
 
 def check_float(name: str, tensor: object) -> None:

@@ -11,13 +11,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
 from hemibit.nn.linear import Linear
-from hemibit.nn.weight import from_rows, rows_shape
+from hemibit.nn.serialization import stored_parts
+from hemibit.nn.weight import QuantizedWeight, linear
 from hemibit.ops import functional
 from hemibit.ops.native import check_dtype, check_float
 from hemibit.parallel.slices import check_mesh, from_slice, own_slice
 
 _COLUMN_ALIGNMENT = 8
 """Every recipe's portable rows can be cut at a multiple of this many columns."""
+_FLOAT16_ROOM = 2.0**15
+_LARGEST_DIVISOR = 2.0**11
+"""A part that is any larger has a rounding error beyond float16's range, so its sum would mean nothing."""
 
 
 class ParallelLinear(Linear):
@@ -49,7 +53,7 @@ class ParallelLinear(Linear):
     ) -> Self:
         _check_arguments(layer, mesh, input_layout, output_layout)
         weight = layer.weight
-        k = weight.in_features
+        k = weight.shape[1]
         if cls._weight_placement.dim == 1:
             k = _own_columns(k, mesh)
 
@@ -61,12 +65,12 @@ class ParallelLinear(Linear):
             return shared.to_local().clone()
 
         rows, scale = own(weight.rows(), cls._weight_placement), own(weight.scale, cls._vector_placement)
-        shard = from_rows(rows, scale, weight.recipe, k, weight.dtype)
+        shard = QuantizedWeight.from_portable((rows, scale), weight.recipe, (len(rows), k), weight.dtype)
         if layer.bias is not None:
             layer.bias = nn.Parameter(own(layer.bias, cls._vector_placement), layer.bias.requires_grad)
         layer.__class__ = cls
         sharded: Self = layer
-        sharded._hold(shard)
+        sharded.hold_(shard)
         sharded.mesh, sharded.full_shape = mesh, weight.shape
         sharded.input_layout, sharded.output_layout = input_layout, output_layout
         sharded.use_local_output = use_local_output
@@ -89,23 +93,30 @@ class ParallelLinear(Linear):
 
     def _stored_layouts(self) -> dict[str, tuple[Placement, tuple[int, ...]]]:
         """The placement and the whole shape of each entry of the state_dict that is split or may be."""
-        vector = self._vector_placement, (self.full_shape[0],)
-        rows = self._weight_placement, rows_shape(self.recipe, *self.full_shape)
-        return {"weight": rows, "weight_scale": vector} | ({} if self.bias is None else {"bias": vector})
+        layouts: dict[str, tuple[Placement, tuple[int, ...]]] = {}
+        for key, part in stored_parts(self.recipe, self.full_shape).items():
+            if part.split_axes != (None, None):
+                axis = part.split_axes[self._weight_placement.dim]
+                layouts[key] = Replicate() if axis is None else Shard(axis), part.shape
+        if self.bias is not None:
+            layouts["bias"] = self._vector_placement, (self.full_shape[0],)
+        return layouts
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # torch.distributed.checkpoint would take plain tensors for replicas, and keep only one rank's.
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key, (placement, shape) in self._stored_layouts().items():
-            destination[prefix + key] = from_slice(destination[prefix + key], self.mesh, placement, shape)
+        for key, (placement, shape) in () if keep_vars else self._stored_layouts().items():
+            local = destination[prefix + key]
+            local = local.reshape(*local.shape[:2], *shape[2:])  # the whole layer decides on the third axis
+            destination[prefix + key] = from_slice(local, self.mesh, placement, shape)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         errors: list[str] = args[-1]
         for key, (placement, shape) in self._stored_layouts().items():
             stored = state_dict.get(prefix + key)
-            if not isinstance(stored, Tensor):
+            if not isinstance(stored, Tensor) or isinstance(stored, QuantizedWeight):
                 continue
-            if stored.shape != shape and (key, stored.shape) != ("weight_scale", (*shape, 1)):
+            if stored.shape not in (shape, shape[:2], (*shape, 1)):
                 errors.append(
                     f"{prefix}{key} must be the whole layer's, {list(shape)}, got {list(stored.shape)}"
                 )
@@ -182,9 +193,8 @@ class RowParallelLinear(ParallelLinear):
         check_float("x", input)
         if isinstance(input, DTensor) or not _splits_features(self.input_layout, input):
             input = self._local_input(input, Shard(-1), gradient=Shard(input.ndim - 1))
-        product = functional.linear(
-            input, self.weight_codes, self.weight_scale, None, self._description, self.dtype
-        )
+        dtype = functional.autocast_dtype(input) or self.dtype
+        product = _wide_product(input, self.weight) if dtype == torch.float16 else linear(input, self.weight)
         y: Tensor = product.to(self.reduce_dtype)
         bias: Tensor | None = self.bias
         if self.use_local_output and self.output_layout.is_replicate() and not y.requires_grad:
@@ -192,8 +202,23 @@ class RowParallelLinear(ParallelLinear):
         else:
             y = DTensor.from_local(y, self.mesh, [Partial()]).redistribute(placements=[self.output_layout])
             bias = None if bias is None else DTensor.from_local(bias, self.mesh, [Replicate()])
-        y = (y if bias is None else y + bias).to(product.dtype)
+        y = (y if bias is None else y + bias).to(dtype)
         return y.to_local() if self.use_local_output and isinstance(y, DTensor) else y
+
+
+def _wide_product(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    """A float16 product in float32, since one rank's part may pass 65504 although the sum does not.
+
+    A token whose product could overflow is first divided by a power of two, which changes no significand.
+    """
+    if x.numel() == 0 or weight.numel() == 0:
+        return linear(x, weight)
+    degree = 2 if getattr(weight.recipe, "applies_activation", False) else 1
+    norm = torch.linalg.vector_norm(x.detach(), degree, -1, keepdim=True, dtype=torch.float32)
+    bound = norm**degree * (weight.scale.abs().max() * weight.recipe.largest_code / _FLOAT16_ROOM)
+    divisor = torch.exp2((bound.clamp(1, _LARGEST_DIVISOR).log2() / degree).ceil())
+    y: Tensor = linear(x / divisor.to(x.dtype), weight) * divisor**degree
+    return y
 
 
 def _own_columns(k: int, mesh: DeviceMesh) -> int:

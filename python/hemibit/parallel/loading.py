@@ -15,14 +15,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
-from hemibit.checkpoint.layer import StoredLayer, check_entries, is_quantized, weight_shape
-from hemibit.checkpoint.model import dense_state, match, materialize_, tied_groups
+from hemibit.checkpoint.layer import StoredLayer, checked_portable, weight_shape
+from hemibit.checkpoint.model import dense_state, match, materialize_, prepare_missing_, tied_groups
 from hemibit.checkpoint.reader import Checkpoint, open_checkpoint
 from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.nn.serialization import key_of
 from hemibit.parallel.layers import ParallelLinear
 from hemibit.parallel.slices import check_mesh, from_slice, own_slice
-from hemibit.quantize.convert import prepare_
 from hemibit.table_recipes import AnyRecipe
 
 Styles: TypeAlias = ParallelStyle | dict[str, ParallelStyle]
@@ -53,7 +52,7 @@ def load_(
             whole, own = (weight_shape(each.get_submodule(name)) for each in (model, rehearsal))
             sources = _sources(checkpoint.layers[name], whole, recipe)
             entries = {key: _read(source, wanted[key_of(name, key)]) for key, source in sources.items()}
-            check_entries(name, entries, recipe, own)
+            checked_portable(name, entries, recipe, own)
             slices[name] |= entries
 
     _shard(model, recipes, mesh, styles)
@@ -81,7 +80,7 @@ def _together(mesh: DeviceMesh) -> Iterator[None]:
 
 
 def _shard(model: nn.Module, recipes: Mapping[str, AnyRecipe], mesh: DeviceMesh, styles: Styles) -> None:
-    prepare_(model, {name: r for name, r in recipes.items() if not is_quantized(model.get_submodule(name))})
+    prepare_missing_(model, recipes)
     parallelize_module(model, mesh, styles, src_data_rank=None)
 
 

@@ -7,8 +7,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import parallel
 
-from hemibit.checkpoint.layer import is_quantized
 from hemibit.nn.linear import Linear
+from hemibit.nn.module import QuantizedModule
 from hemibit.parallel.layers import ColumnParallelLinear, RowParallelLinear
 
 
@@ -35,7 +35,7 @@ class RowwiseParallel(parallel.RowwiseParallel):
 
 
 def _is_ours(module: nn.Module) -> TypeGuard[Linear]:
-    if is_quantized(module) and not isinstance(module, Linear):
+    if isinstance(module, QuantizedModule) and not isinstance(module, Linear):
         raise TypeError("a quantized embedding table cannot be sharded; give it no style, and it stays whole")
     return isinstance(module, Linear)
 

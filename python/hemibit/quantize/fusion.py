@@ -1,25 +1,23 @@
 """Makes the feed-forward blocks of a converted model run fused, and leaves every name in it as it was."""
 
-from typing import Any
+from functools import cache
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from hemibit.nn.linear import Linear
-from hemibit.nn.mlp import SquaredReLUInNextLayer, SquaredReLUMLP, can_fuse, is_squared_relu, run_block
-from hemibit.quantize.blocks import Block, find_blocks
-from hemibit.recipes import SparseActivationFP8
+from hemibit.nn.mlp import SquaredReLUMLP, can_fuse, follow_activation_, is_squared_relu, run_block
+from hemibit.quantize.blocks import KNOWN_BLOCKS, Block, base_layer, find_blocks, is_sequence, own_class
 
 
 def fuse_(model: nn.Module) -> list[tuple[str, str]]:
-    """Hands each squared ReLU before an `fp8-sparse-act` layer to that layer, and fuses what can be.
-
-    Returns the names of the two layers of each block that runs fused.
-    """
+    """Fuses the blocks that have a fused kernel, and returns the names of the two layers of each."""
     fused = []
     for name, module in list(model.named_modules()):
+        blocks = list(find_blocks(module))
+        for layer in _after_activation(module, blocks):
+            follow_activation_(layer)
         taken = None
-        for block in list(find_blocks(module)):
-            _hand_over_activation(block)
+        for block in blocks:
             if block.up != taken and can_fuse(*map(block.child, (block.up, block.activation, block.down))):
                 _fuse(block)
                 taken = block.down
@@ -27,18 +25,25 @@ def fuse_(model: nn.Module) -> list[tuple[str, str]]:
     return fused
 
 
-def _hand_over_activation(block: Block) -> None:
-    down = block.child(block.down)
-    takes_over = isinstance(down, Linear) and isinstance(down.recipe, SparseActivationFP8)
-    if takes_over and block.activation is not None and is_squared_relu(block.child(block.activation)):
-        block.parent.add_module(block.activation, SquaredReLUInNextLayer())
+def unfuse_(module: nn.Module) -> None:
+    if isinstance(module, _Fused):
+        vars(module).pop("_roles", None)
+        module.__class__ = own_class(module)  # type: ignore[assignment]
+
+
+def _after_activation(parent: nn.Module, blocks: list[Block]) -> list[nn.Module]:
+    """The children that must not apply a squared ReLU themselves, as their parent does it."""
+    if blocks or is_sequence(own_class(parent)):
+        return [block.layer(block.down) for block in blocks if block.activation]
+    # The order of the calls is unknown here, but a layer that leaves the activation alone is right in any.
+    return list(map(base_layer, parent.children())) if any(map(is_squared_relu, parent.children())) else []
 
 
 def _fuse(block: Block) -> None:
     parent: Any = block.parent
     if isinstance(parent, _Fused | SquaredReLUMLP):
         return
-    if not isinstance(parent, nn.Sequential):
+    if not is_sequence(type(parent)):
         parent._roles = block.up, block.activation, block.down
     parent.__class__ = _fused_class(type(parent))
 
@@ -46,11 +51,13 @@ def _fuse(block: Block) -> None:
 class _Fused(nn.Module):
     """Comes before a module's own class, which so keeps its name, its other methods and its instances."""
 
+    unfused_class: ClassVar[type[nn.Module]]
+
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), "fused")))
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return new_fused, (type(self).__bases__[-1],), self.__getstate__()
+        return new_fused, (self.unfused_class,), self.__getstate__()
 
 
 class _FusedChain(_Fused, SquaredReLUMLP):
@@ -60,8 +67,6 @@ class _FusedChain(_Fused, SquaredReLUMLP):
 
 
 class _FusedSequence(_Fused):
-    calls_children_in_turn = True
-
     def forward(self, input: Any) -> Any:
         # Blocks are found anew on each call, as a sequence can be sliced and edited.
         modules: list[Any] = list(self._modules.values())
@@ -75,16 +80,14 @@ class _FusedSequence(_Fused):
         return input
 
 
-_FUSED_CLASSES: dict[type[nn.Module], type[nn.Module]] = {}
-
-
+@cache
 def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
-    if original not in _FUSED_CLASSES:
-        mixin = _FusedSequence if issubclass(original, nn.Sequential) else _FusedChain
-        _FUSED_CLASSES[original] = type(original.__name__, (mixin, original), {"__init__": original.__init__})
-    return _FUSED_CLASSES[original]
+    mixin = _FusedSequence if is_sequence(original) else _FusedChain
+    members = {"__init__": original.__init__, "unfused_class": original}
+    return type(original.__name__, (mixin, original), members)
 
 
 def new_fused(original: type[nn.Module]) -> nn.Module:
-    """An empty fused module. Pickles refer to this function by name."""
-    return object.__new__(_fused_class(original))
+    """An empty module, which is fused if its class is known to allow that. Pickles refer to this by name."""
+    is_known = is_sequence(original) or f"{original.__module__}.{original.__qualname__}" in KNOWN_BLOCKS
+    return object.__new__(_fused_class(original) if is_known else original)

@@ -7,22 +7,28 @@ from torch import Tensor, nn
 
 
 def find_ties(model: nn.Module) -> dict[str, str]:
-    """For each parameter or buffer whose memory overlaps another's, the name of that other."""
-    by_storage: dict[object, list[tuple[str, range]]] = defaultdict(list)
+    """For each parameter or buffer whose memory overlaps another's, the name of one such other."""
+    by_storage: dict[object, list[tuple[int, int, str]]] = defaultdict(list)
     for path, tensor in _own_tensors(model):
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.is_sparse:
-            by_storage[id(tensor)].append((path, range(1)))
+            by_storage[id(tensor)].append((0, 1, path))
         elif tensor.numel() > 0:
             last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-            span = range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
-            by_storage[tensor.device, tensor.untyped_storage().data_ptr()].append((path, span))
-    return {
-        path: other
-        for group in by_storage.values()
-        for path, span in group
-        for other, other_span in group
-        if other != path and span.start < other_span.stop and other_span.start < span.stop
-    }
+            end = tensor.data_ptr() + (last + 1) * tensor.element_size()
+            by_storage[tensor.device, tensor.untyped_storage().data_ptr()].append(
+                (tensor.data_ptr(), end, path)
+            )
+    ties: dict[str, str] = {}
+    for spans in by_storage.values():
+        # In the order of their starts, a span overlaps an earlier one only if it overlaps the one that ends last.
+        furthest_end, furthest = 0, ""
+        for start, end, path in sorted(spans, key=lambda span: span[0]):
+            if start < furthest_end:
+                ties[path] = furthest
+                ties.setdefault(furthest, path)
+            if end > furthest_end:
+                furthest_end, furthest = end, path
+    return ties
 
 
 def _own_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,20 +11,23 @@ from typing import Any, TypeAlias
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from hemibit import _atomic
-from hemibit.checkpoint import files, foreign, layer, manifest, tensor_files
-from hemibit.checkpoint.files import TEMPLATES, WEIGHT_FILES
-from hemibit.checkpoint.layer import Entries, StoredLayer, weight_shape
+from hemibit._text import some_of
+from hemibit.checkpoint import files, layer, manifest, tensor_files
+from hemibit.checkpoint.layer import StoredLayer, weight_shape
 from hemibit.checkpoint.reader import Checkpoint, open_checkpoint
 from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.integrations.transformers import export, other_files
 from hemibit.integrations.transformers.skeleton import Placement, Skeleton
 from hemibit.nn.linear import is_conv1d
-from hemibit.nn.serialization import key_of
-from hemibit.quantize.convert import Assignment, prepare_
+from hemibit.nn.serialization import Entries, key_of, keyed, outline, to_entries
+from hemibit.quantize.choice import Assignment
+from hemibit.quantize.convert import prepare_
 from hemibit.quantize.fusion import fuse_
 from hemibit.quantize.report import ConvertedLayer, Report, SkippedWeight
+from hemibit.quantize.roles import Role, find_roles
 from hemibit.recipes import FP8, FPx
 from hemibit.table_recipes import AnyRecipe
 
@@ -50,20 +54,22 @@ def convert_folder(
     out: Path,
     recipe: AnyRecipe | Assignment | None = None,
     *,
-    export: bool = False,
+    exporting: bool = False,
     requantize: bool = False,
     progress: ProgressBar = _no_progress,
 ) -> Report:
     """Writes the model in `source`, whose `config` this is, as a quantized one in the new folder `out`.
 
-    With no recipe, quantized layers keep theirs, and a dense model becomes fp6. To `export` is to write
+    With no recipe, quantized layers keep theirs, and a dense model becomes fp6. `exporting` writes
     compressed-tensors' format, and then a dense model becomes fp8.
     """
     checkpoint = open_checkpoint(source)
     if recipe is None and not checkpoint.layers:
-        recipe = FP8() if export else FPx(3, 2)
-    conversion = _Conversion(checkpoint, config, recipe, export, requantize, must_convert=True)
-    _write(conversion, source, out, progress)
+        recipe = FP8() if exporting else FPx(3, 2)
+    conversion = _Conversion(checkpoint, config, recipe, exporting, requantize, must_convert=True)
+    if dropped := _write(conversion, source, out, progress):
+        names = some_of([str(path) for path in dropped], most=20)
+        warnings.warn(f"not copied, as the converted model does not need them: {names}", stacklevel=2)
     return conversion.report()
 
 
@@ -73,13 +79,15 @@ def translate_folder(source: Path, config: Any, out: Path) -> None:
     _write(conversion, source, out, _no_progress)
 
 
-def _write(conversion: "_Conversion", source: Path, out: Path, progress: ProgressBar) -> None:
+def _write(conversion: "_Conversion", source: Path, out: Path, progress: ProgressBar) -> list[Path]:
+    """Returns the files of the source that were dropped."""
     shards: dict[Path, list[_Job]] = {}
     for job in conversion.jobs():
         shards.setdefault(job.source, []).append(job)
     total = sum(_size(job) for jobs in shards.values() for job in jobs)
+    copied, dropped = other_files.sort_files(source, conversion.weight_files())
     with _atomic.new_folder(out) as draft, progress(total) as advance:
-        _atomic.check_room(out, draft, total)
+        _atomic.check_room(out, draft, total + sum((source / path).stat().st_size for path in copied))
         places: dict[str, str] = {}
         for number, jobs in enumerate(shards.values(), 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else files.WEIGHTS
@@ -92,9 +100,10 @@ def _write(conversion: "_Conversion", source: Path, out: Path, progress: Progres
                         advance(chunk.nbytes)
         if len(shards) > 1:
             _write_json(draft / files.INDEX, {"metadata": {"total_size": total}, "weight_map": places})
-        _copy_other_files(source, draft)
+        _copy_other_files(source, draft, copied)
         # The config comes last, so that not even the draft of a killed run looks like a model.
         _write_json(draft / files.CONFIG, _config_with(source, conversion.settings))
+    return dropped
 
 
 class _Conversion:
@@ -105,15 +114,15 @@ class _Conversion:
         checkpoint: Checkpoint,
         config: Any,
         recipe: AnyRecipe | Assignment | None,
-        export: bool,
+        exporting: bool,
         requantize: bool,
         must_convert: bool,
     ) -> None:
         self._checkpoint = checkpoint
-        self._export = export
+        self._exporting = exporting
         self._skeleton = Skeleton(_meta_model(config))
         self._placement = self._skeleton.place(checkpoint)
-        self._recipes, self._skipped = _assign(self._skeleton, self._placement, recipe)
+        self._recipes, self._skipped = _assign(self._skeleton, self._placement, recipe, exporting)
         if must_convert and not self._recipes:
             why = layer.main_reason(self._skipped)
             raise ValueError(f"no layer of {checkpoint.path} would be converted{why}")
@@ -126,8 +135,9 @@ class _Conversion:
         self._converted: dict[str, ConvertedLayer] = {}
         self.settings: dict[str, Any] = {}
         self.metadata = {"format": "pt"}
-        if export:
-            self.settings = self._export_settings()
+        if exporting:
+            dense = {key: like for job in self._left_dense() for key, like in job.layout.items()}
+            self.settings = export.settings(self._skeleton.model, self._recipes, dense)
         elif self._recipes:
             spare = sorted(self._placement.unused)
             self.settings = manifest.describe(self._recipes) | ({"spare": spare} if spare else {})
@@ -136,6 +146,10 @@ class _Conversion:
     def jobs(self) -> list[_Job]:
         jobs = [self._quantizing(name, stored) for name, stored in self._sources.items()]
         return sorted([*jobs, *self._left_dense()], key=lambda job: job.source)
+
+    def weight_files(self) -> set[Path]:
+        parts = (part for each in self._checkpoint.layers.values() for part in each.parts.values())
+        return {stored.path for stored in (*self._checkpoint.tensors.values(), *parts)}
 
     def report(self) -> Report:
         unused = [
@@ -146,19 +160,28 @@ class _Conversion:
             if key in self._placement.unused and len(each.shape) > 1
         ]
         converted = tuple(self._converted[name] for name in self._recipes)
-        if not self._export:
+        if not self._exporting:
             prepare_(self._skeleton.model, self._recipes)
         return Report(converted, (*self._skipped, *unused), tuple(fuse_(self._skeleton.model)))
 
     def _left_dense(self) -> list[_Job]:
-        # hemibit's manifest goes by the model's names. Other tools expect those of the source.
-        names = {} if self._export else {each.name: key for key, each in self._placement.tensors.items()}
+        names = {each.name: key for key, each in self._placement.tensors.items()}
         used = {stored.name for stored in self._sources.values()}
         tensors, layers = self._checkpoint.tensors, self._checkpoint.layers
         return [
-            *(_copying(names.get(key, key), each) for key, each in tensors.items() if key not in used),
+            *(self._keeping(names.get(key), each) for key, each in tensors.items() if key not in used),
             *(self._restoring(each) for name, each in layers.items() if name not in used),
         ]
+
+    def _keeping(self, own_key: str | None, stored: StoredTensor) -> _Job:
+        # hemibit's manifest goes by the model's names. Other tools expect those of the source.
+        if not self._exporting:
+            return _copying(own_key or stored.name, stored)
+        if own_key is not None and export.is_stored_by_expert(self._skeleton.model, own_key):
+            return _Job(
+                stored.path, dict(export.by_expert(stored, outline=True)), lambda: export.by_expert(stored)
+            )
+        return _copying(stored.name, stored)
 
     def _shape(self, name: str) -> tuple[int, ...]:
         return weight_shape(self._skeleton.model.get_submodule(name))
@@ -168,60 +191,56 @@ class _Conversion:
         parts = list(stored.parts.values()) if isinstance(stored, StoredLayer) else [stored]
 
         def as_stored(entries: Entries) -> Entries:
-            if self._export:
+            if self._exporting:
                 own = stored.name.removesuffix(".weight")
                 return {
-                    f"{own}.weight": entries["weight"],
-                    f"{own}.weight_scale": entries["weight_scale"][:, None],
+                    f"{own}.weight": entries["weight"].flatten(1),
+                    f"{own}.weight_scale": entries["weight_scale"][:, None].to(
+                        self._scale_dtype(name, stored)
+                    ),
                 }
-            return manifest.keyed(name, entries, shape)
+            return keyed(name, entries)
 
         def produce() -> Iterable[tuple[str, Tensor]]:
             if isinstance(stored, StoredLayer):
                 entries, error = stored.entries(shape, recipe)
             else:
-                entries, error = layer.quantize(name, self._dense(name, stored), recipe)
+                portable, error = layer.quantize(name, self._dense(name, stored), recipe)
+                entries = to_entries(portable, recipe, shape)
             before, after = sum(part.nbytes for part in parts), sum(each.nbytes for each in entries.values())
             self._converted[name] = ConvertedLayer(
                 name, recipe.name, (shape[0], shape[1]), before, after, error
             )
             return as_stored(entries).items()
 
-        return _Job(parts[0].path, as_stored(layer.outline(recipe, shape)), produce)
+        return _Job(parts[0].path, as_stored(outline(recipe, shape)), produce)
 
     def _dense(self, name: str, stored: StoredTensor) -> Tensor:
-        weight = stored.read().float() if stored.dtype == torch.float64 else stored.read()
+        weight = stored.read()
+        if self._exporting:  # a scale takes the dtype of its weight, and must be stored as it was used
+            weight = weight.to(self._scale_dtype(name, stored))
+        weight = weight.float() if weight.dtype == torch.float64 else weight
         return weight.t() if is_conv1d(self._skeleton.model.get_submodule(name)) else weight
 
     def _restoring(self, stored: StoredLayer) -> _Job:
-        """For another tool's quantized weight that can be no layer here, such as one of stacked experts."""
-        if not self._checkpoint.foreign:
+        """For a quantized weight that cannot stay so, such as another tool's for one of stacked experts."""
+        if not self._checkpoint.foreign and not self._exporting:
             raise ValueError(f"the model has no layer for {stored.name!r} of {self._checkpoint.path}")
         key, dtype = key_of(stored.name, "weight"), self._skeleton.model.dtype
-        like = stored.outline["weight"].to(dtype)
+        like = stored.outline["weight"].flatten(1).to(dtype)
+        if not self._checkpoint.foreign:
+            like = like.new_empty(self._shape(stored.name))
         source = next(iter(stored.parts.values())).path
         return _Job(source, {key: like}, lambda: [(key, stored.dense(like.shape).to(dtype))])
 
-    def _export_settings(self) -> dict[str, Any]:
-        modules = dict(self._skeleton.model.named_modules())
-        first = next(iter(self._recipes.values()))
-        for name, recipe in self._recipes.items():
-            if recipe != first or recipe.name not in ("fp8", "fp8-a16"):
-                raise ValueError(
-                    f"compressed-tensors takes one recipe, fp8 or fp8-a16; {name!r} has {recipe.name}"
-                )
-            if not isinstance(modules[name], nn.Linear):
-                kind = type(modules[name]).__name__
-                raise ValueError(f"compressed-tensors takes nn.Linear layers only; {name!r} is a {kind}")
-        dense = [
-            name
-            for name, each in modules.items()
-            if isinstance(each, nn.Linear) and name not in self._recipes
-        ]
-        # Other tools may know a layer by its stored name, and may keep each expert as a layer.
-        matrices = [key for job in self._left_dense() for key, like in job.layout.items() if like.ndim == 2]
-        others = [key.removesuffix(".weight") for key in matrices if key.endswith(".weight")]
-        return foreign.fp8_dynamic_settings(first == FP8(), dict.fromkeys([*dense, *others]))
+    def _scale_dtype(self, name: str, stored: StoredLayer | StoredTensor) -> torch.dtype:
+        """Of an exported scale. transformers dequantizes to that dtype if it has renamed the tensor."""
+        dtype = self._skeleton.dtype_of(key_of(name, "weight"))
+        if isinstance(stored, StoredLayer) and stored.name == name:
+            scale = stored.parts.get("weight_scale") if stored.holds else None
+            if scale is None or not torch.equal((values := scale.read().float()), values.to(dtype).float()):
+                return torch.float32
+        return dtype
 
 
 def _meta_model(config: Any) -> Any:
@@ -237,14 +256,25 @@ def _meta_model(config: Any) -> Any:
 
 
 def _assign(
-    skeleton: Skeleton, placement: Placement, recipe: AnyRecipe | Assignment | None
+    skeleton: Skeleton, placement: Placement, recipe: AnyRecipe | Assignment | None, exporting: bool
 ) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
     """The recipe of each layer to convert. A quantized one keeps its own if it is given none."""
-    chosen, skipped = skeleton.choose({} if recipe is None else recipe, assembled=placement.assembled)
+    by_default = exporting and not isinstance(recipe, Mapping)
+    left_dense = export.dense_in_vllm(skeleton.model) if by_default else {}
+    assembled = dict.fromkeys(placement.assembled, "transformers assembles it from other tensors")
+    chosen, skipped = skeleton.choose({} if recipe is None else recipe, obstacles=left_dense | assembled)
     chosen = {n: r for n, r in chosen.items() if n in placement.layers or f"{n}.weight" in placement.tensors}
-    for name, stored in placement.layers.items():
-        chosen.setdefault(name, stored.recipe)
-    skeleton.choose(chosen)  # refuses a quantized weight that can be no layer of ours
+    kept = {name: stored.recipe for name, stored in placement.layers.items() if name not in chosen}
+    skeleton.choose(kept)  # refuses a quantized weight that can be no layer of ours
+    if by_default:
+        roles = find_roles(skeleton.model)
+        kept = {
+            name: each
+            for name, each in kept.items()
+            if key_of(name, "weight") not in left_dense
+            and roles.get(skeleton.model.get_submodule(name)) not in (Role.ROUTER, Role.TASK_HEAD)
+        }
+    chosen |= kept
     return chosen, [weight for weight in skipped if weight.name not in chosen]
 
 
@@ -256,16 +286,10 @@ def _size(job: _Job) -> int:
     return sum(tensor.nbytes for tensor in job.layout.values())
 
 
-def _copy_other_files(source: Path, draft: Path) -> None:
-    """The tokenizer, the generation settings, the licence and the like."""
-    for path in (*source.iterdir(), *source.glob(f"{TEMPLATES}/*.jinja")):
-        unwanted = (
-            path.name == files.CONFIG or path.name.startswith(".") or any(map(path.match, WEIGHT_FILES))
-        )
-        if path.is_file() and not unwanted:
-            copy = draft / path.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+def _copy_other_files(source: Path, draft: Path, paths: Iterable[Path]) -> None:
+    for path in paths:
+        (draft / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / path, draft / path)
 
 
 def _config_with(source: Path, settings: Mapping[str, Any]) -> dict[str, Any]:

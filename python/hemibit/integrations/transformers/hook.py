@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Final
 
-from hemibit.quantize.convert import recipes_of
+from hemibit.quantize.convert import dequantize_, recipes_of
 
 _MODELS: Final = "transformers.modeling_utils"
 
@@ -35,7 +35,7 @@ def integration() -> ModuleType:
 
 
 def _join(models: Any) -> None:
-    save_pretrained = models.PreTrainedModel.save_pretrained
+    save_pretrained, dequantize = models.PreTrainedModel.save_pretrained, models.PreTrainedModel.dequantize
 
     # transformers asks a quantizer only about models that it quantized itself. Those converted afterwards
     # would be saved without their recipes, and their codes would load as unscaled weights.
@@ -45,7 +45,15 @@ def _join(models: Any) -> None:
             return save_pretrained(model, *args, **kwargs)
         return integration().save_quantized(save_pretrained, model, *args, **kwargs)
 
+    @functools.wraps(dequantize)
+    def dequantize_ours(model: Any, dtype: Any = None) -> Any:
+        if not recipes_of(model):
+            return dequantize(model, dtype)
+        dequantize_(model, dtype)
+        return model
+
     models.PreTrainedModel.save_pretrained = save_with_recipes
+    models.PreTrainedModel.dequantize = dequantize_ours
     # A transformers that is too old must go on working. It refuses a hemibit checkpoint by its shapes.
     with suppress(ImportError):
         integration()

@@ -1,12 +1,14 @@
 """Finding a model in a folder, in the cache or on the Hugging Face hub. Its code is never run."""
 
+import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Final
 
 from hemibit.checkpoint import files
+from hemibit.integrations.transformers.other_files import is_needed
 
 _HUB_TIMEOUT_S: Final = 20
 _REASON_LENGTH: Final = 300
@@ -32,10 +34,7 @@ class Location:
             config = AutoConfig.from_pretrained(
                 name, trust_remote_code=False, local_files_only=self._is_local
             )
-        # transformers takes such a name for a kernel on the hub, which it fetches and runs.
-        for key in ("_attn_implementation", "_experts_implementation"):
-            if "/" in str(kernel := getattr(config, key, "")):
-                raise ValueError(f"{name} asks for the code of {kernel!r}, which hemibit does not run")
+        _refuse_kernels(name, config)
         if (weights := getattr(config, "transformers_weights", None)) not in (
             None,
             files.WEIGHTS,
@@ -47,7 +46,7 @@ class Location:
         return config
 
     def download(self) -> Path:
-        """The model's folder. From the hub come its safetensors weights and its small files."""
+        """The model's folder. From the hub come its safetensors weights, and the other files that it needs."""
         import huggingface_hub as hub
 
         name = self.name
@@ -59,22 +58,39 @@ class Location:
                 raise DownloadError(
                     f"{name} cannot be downloaded, and its safetensors weights are not cached"
                 )
+            _check_cached(name, folder)
             return folder
         with loading(name):
             listed = hub.list_repo_files(name)
-            small = [
-                file
-                for file in map(Path, listed)
-                if str(file.parent) in (".", files.TEMPLATES) and not any(map(file.match, files.WEIGHT_FILES))
-            ]
+            others = [file for file in listed if is_needed(PurePosixPath(file))]
             weights = files.WEIGHTS if files.WEIGHTS in listed else files.INDEX
             if weights not in listed:
                 raise ValueError("it has no safetensors weights, and hemibit does not open pickles")
-            folder = Path(hub.snapshot_download(name, allow_patterns=[*map(str, small), weights]))
+            folder = Path(hub.snapshot_download(name, allow_patterns=[*map(glob.escape, others), weights]))
             if weights == files.INDEX:
                 shards = set(files.read_index(folder / weights).values())
                 hub.snapshot_download(name, revision=folder.name, allow_patterns=list(shards))
             return folder
+
+
+def _refuse_kernels(name: str, config: Any) -> None:
+    """transformers takes a name with a slash for a kernel on the hub, which it fetches and runs."""
+    for key in ("_attn_implementation", "_experts_implementation"):
+        if "/" in str(kernel := getattr(config, key, "")):
+            raise ValueError(f"{name} asks for the code of {kernel!r}, which hemibit does not run")
+    for value in vars(config).values():
+        inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        for each in inner:
+            if hasattr(each, "sub_configs"):
+                _refuse_kernels(name, each)
+
+
+def _check_cached(name: str, folder: Path) -> None:
+    """Refuses a model in the hub's cache of which only the weights have been fetched."""
+    if not any(any(folder.glob(pattern)) for pattern in ("*token*", "*processor*", "vocab*")):
+        raise DownloadError(
+            f"{name} is only half downloaded: the cache has its weights, but no tokenizer or processor"
+        )
 
 
 @contextmanager

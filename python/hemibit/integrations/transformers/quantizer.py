@@ -1,36 +1,24 @@
-"""hemibit as a quantization method of transformers.
+"""hemibit as a quantization method of transformers."""
 
-Its loader sets plain tensors on modules, by name. So the layers stay as they are while it runs and only
-collect their portable entries; afterwards each becomes a quantized layer and packs them.
-"""
-
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hemibit.checkpoint import files, manifest
-from hemibit.checkpoint.layer import (
-    Entries,
-    check_entries,
-    main_reason,
-    outline,
-    quantize,
-    weight_shape,
-)
-from hemibit.checkpoint.reader import from_header
-from hemibit.checkpoint.tensor_files import read_header
-from hemibit.integrations.transformers.skeleton import Placement, Skeleton
-from hemibit.nn.linear import is_conv1d
-from hemibit.nn.serialization import key_of
-from hemibit.quantize.convert import Choice, Filter, prepare_, recipes_of, resolve
+from hemibit.checkpoint import manifest
+from hemibit.checkpoint.layer import checked_portable
+from hemibit.integrations.transformers.loading import Loading
+from hemibit.nn.serialization import entries_of, key_of, keyed, stored_parts, to_entries
+from hemibit.nn.tensor import QuantizedTensor
+from hemibit.quantize.choice import Choice, Filter, resolve
+from hemibit.quantize.convert import dequantize_, recipes_of
 from hemibit.recipes import as_recipe
 from hemibit.table_recipes import as_any_recipe
 
@@ -73,7 +61,9 @@ class HemibitConfig(QuantizationConfigMixin):
 @register_quantizer(manifest.METHOD)
 class HemibitQuantizer(HfQuantizer):
     quantization_config: HemibitConfig
-    _loading: "_Loading"
+    state_to_save: dict[str, Tensor] | None = None
+    # Only while from_pretrained runs. transformers asks the quantizer again when it loads an adapter.
+    _loading: Loading | None = None
 
     @property
     def is_trainable(self) -> bool:
@@ -89,175 +79,79 @@ class HemibitQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
             raise ValueError("transformers cannot shard packed weights; use hemibit.parallel.load_")
-        paths = [Path(file) for file in kwargs.get("checkpoint_files") or ()]
-        self._loading = _Loading(model, paths, self.quantization_config, self.pre_quantized)
+        self._loading = Loading(model, [Path(file) for file in kwargs.get("checkpoint_files") or ()])
+
+    def update_weight_conversions(self, weight_conversions: Any) -> Any:
+        # This is the first step that knows how the stored names map to the model's, with `key_mapping`.
+        if self._loading is not None and self.pre_quantized:
+            self._loading.expect_codes(self.quantization_config.to_dict(), weight_conversions)
+        elif self._loading is not None:
+            self._loading.expect_dense(self.quantization_config.recipe, self.quantization_config.filter_fn)
+        return weight_conversions
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        if self._loading is not None and isinstance(device_map, Mapping):
+            self._loading.refuse_offloading(device_map)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return self._loading.layer_of(param_name) is not None
+        return self._loading is not None and self._loading.layer_of(param_name) is not None
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        name = self._loading.layer_of(param_name)
-        if name is None or self.pre_quantized:
-            return param.element_size()
-        entries = outline(self._loading.recipes[name], weight_shape(model.get_submodule(name)))
-        return sum(tensor.nbytes for tensor in entries.values()) / max(1, param.numel())
+        if self._loading is not None and not self.pre_quantized and self._loading.layer_of(param_name):
+            return self._loading.stored_bytes(param_name) / max(1, param.numel())
+        return param.nbytes / max(1, param.numel())
 
-    def get_quantize_ops(self) -> ConversionOps:
+    def get_quantize_ops(self) -> ConversionOps | None:
         return self._loading
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        self._loading.finish(model)
-        del self._loading
+        self._loading = None
         model.config.quantization_config = self.quantization_config = HemibitConfig(recipes_of(model))
         return model
 
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        dequantize_(model, dtype)
+        return model
+
     def get_state_dict_and_metadata(self, model: Any, *_: object, **__: object) -> tuple[Any, dict[str, str]]:
-        state, recipes = model.state_dict(), recipes_of(model)
-        for name in recipes:
-            key = key_of(name, "weight")
-            state[key] = manifest.guard(state[key], weight_shape(model.get_submodule(name)))
-        return state, manifest.metadata(manifest.describe(recipes))
+        return self.state_to_save, manifest.metadata(self.quantization_config.to_dict())
 
 
 def save_quantized(
-    save_pretrained: Callable[..., Any], model: Any, /, save_directory: Any, *args: Any, **kwargs: Any
-) -> None:
+    save_pretrained: Callable[..., Any],
+    model: Any,
+    /,
+    save_directory: Any,
+    is_main_process: bool = True,
+    state_dict: Mapping[str, Tensor] | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """`save_pretrained` with the recipes that the model has now, however it came by them."""
     if not isinstance(other := getattr(model, "hf_quantizer", None), HemibitQuantizer | None):
         raise ValueError(f"cannot save hemibit's layers beside those of {type(other).__name__}")
-    config = HemibitConfig(recipes_of(model))
-    with (
-        _set(model, "hf_quantizer", HemibitQuantizer(config)),
-        _set(model.config, "quantization_config", config),
-    ):
+    # A shallow copy carries the quantizer and the config, so that other threads see the model unchanged.
+    twin = copy.copy(model)
+    twin.hf_quantizer = None
+    if not getattr(model, "_hf_peft_config_loaded", False):  # with an adapter, only that is saved
+        twin.config = copy.deepcopy(model.config)
+        twin.config.quantization_config = HemibitConfig(recipes_of(model))
+        twin.hf_quantizer = HemibitQuantizer(twin.config.quantization_config)
+        twin.hf_quantizer.state_to_save = None if state_dict is None else _checked_state(model, state_dict)
         # The manifest has the model's own names, and codes cannot be merged or split back as weights are.
-        save_pretrained(model, save_directory, *args, **kwargs | {"save_original_format": False})
-        # transformers takes the dtype from the first float parameter, which after a table may be a scale.
-        dtype = model.get_submodule(next(iter(recipes_of(model)))).dtype
-        if dtype != model.dtype and (Path(save_directory) / files.CONFIG).is_file():
-            model.config.dtype = dtype
-            model.config.save_pretrained(save_directory)
+        kwargs["save_original_format"] = False
+    return save_pretrained(twin, save_directory, is_main_process, state_dict, *args, **kwargs)
 
 
-class _Loading(ConversionOps):
-    """One run of transformers' loader."""
-
-    def __init__(self, model: Any, paths: Sequence[Path], config: HemibitConfig, pre_quantized: bool) -> None:
-        self._skeleton = Skeleton(model)
-        self._made: dict[str, Entries] = {}
-        self._refusal: ValueError | None = None
-        self._pre_quantized = pre_quantized
-        placement = _place(self._skeleton, paths, config.to_dict() if pre_quantized else None)
-        if not pre_quantized:
-            self.recipes, skipped = self._skeleton.choose(config.recipe, config.filter_fn)
-            if not self.recipes:
-                raise ValueError(f"no layer would be converted{main_reason(skipped)}")
-        elif placement is None:
-            raise ValueError("a hemibit checkpoint must be loaded from its safetensors files")
-        else:
-            self.recipes = self._skeleton.choose({name: s.recipe for name, s in placement.layers.items()})[0]
-            for name, stored in placement.layers.items():
-                for key, part in stored.outline.items():
-                    like = part.float() if key == "weight_scale" else part
-                    setattr(model.get_submodule(name), key, nn.Parameter(like, requires_grad=False))
-                    self._made.setdefault(name, {})[key] = like
-
-    def layer_of(self, key: str) -> str | None:
-        """The layer to be quantized whose weight this is, if any."""
-        name, _, last = key.rpartition(".")
-        return name if last == "weight" and name in self.recipes else None
-
-    def convert(self, input_dict: Mapping[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
-        """Stands in the codes for each dense weight, as soon as it has been read."""
-        tensors = dict(input_dict)
-        for key, value in input_dict.items():
-            if (name := self.layer_of(key)) is not None:
-                weight = value[0] if isinstance(value, list) else value
-                try:
-                    tensors[key] = (
-                        self._quantize(name, weight) if self._refusal is None else weight.new_empty(0)
-                    )
-                except ValueError as error:  # the loader would put words of its own in its place
-                    self._refusal, tensors[key] = error, weight.new_empty(0)
-        return tensors
-
-    def _quantize(self, name: str, weight: Tensor) -> Tensor:
-        self._check_shape(key_of(name, "weight"), weight)
-        dense = weight.t() if is_conv1d(self._skeleton.model.get_submodule(name)) else weight
-        self._made[name] = quantize(name, dense, self.recipes[name])[0]
-        return self._made[name]["weight"]
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
-
-    def finish(self, model: Any) -> None:
-        if self._refusal is not None:
-            raise self._refusal
-        # A layer that got no weight is a new head, which is there to be trained.
-        layers = {name: model.get_submodule(name) for name in self._made}
-        for name, layer in layers.items():
-            entries = self._made[name]
-            entries |= {
-                key: layer._parameters.pop(key).detach() for key in entries if key in layer._parameters
-            }
-            if entries["weight"].is_meta:
-                raise ValueError(
-                    f"layer {name!r} was offloaded, and a quantized layer must stay on its device"
-                )
-            layer.weight = nn.Parameter(self._skeleton.state[key_of(name, "weight")])
-        self._check_the_rest(model)
-        with _unhooked(model):
-            prepare_(model, {name: self.recipes[name] for name in layers})
-        for name, layer in layers.items():
-            entries = self._made.pop(name)
-            entries["weight"] = entries["weight"].flatten(1)
-            if self._pre_quantized:
-                check_entries(name, entries, self.recipes[name], weight_shape(layer))
-            layer.load_state_dict(entries, strict=False, assign=True)
-
-    def _check_the_rest(self, model: Any) -> None:
-        """With a quantizer at work, transformers checks no shapes, and does not cast what it renames."""
-        for key, parameter in model.named_parameters():
-            if key in self._skeleton.state:
-                self._check_shape(key, parameter)
-                if not self._skeleton.keeps_in_fp32(key):
-                    parameter.data = parameter.data.to(self._skeleton.state[key].dtype)
-
-    def _check_shape(self, key: str, tensor: Tensor) -> None:
-        if tensor.shape != (shape := self._skeleton.state[key].shape):
-            raise ValueError(f"{key} must be {list(shape)}, but the checkpoint has {list(tensor.shape)}")
-
-
-def _place(skeleton: Skeleton, paths: Sequence[Path], settings: Mapping[str, Any] | None) -> Placement | None:
-    """Checks the files' headers against the model, if they are safetensors files."""
-    source = Path(skeleton.model.config.name_or_path)
-    for path in paths if source.is_dir() else ():
-        if not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(source)):  # noqa: PTH100
-            raise ValueError(f"the shard index of {source} points outside its folder, to {path}")
-    if not paths or any(path.suffix != ".safetensors" for path in paths):
-        return None
-    header = files.merge(map(read_header, paths))
-    return skeleton.place(from_header(source, header, settings, source / files.CONFIG))
-
-
-@contextmanager
-def _unhooked(model: Any) -> Iterator[None]:
-    """On several GPUs, accelerate has wrapped each layer's forward, and must call the new class's instead."""
-    wrappers = {
-        layer: vars(layer).pop("forward") for layer in model.modules() if "_old_forward" in vars(layer)
-    }
-    yield
-    for layer, wrapper in wrappers.items():
-        layer._old_forward, layer.forward = layer.forward, wrapper
-
-
-@contextmanager
-def _set(owner: object, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute for the length of a block."""
-    earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(earlier)
+def _checked_state(model: Any, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A caller's state_dict in the form that is stored. Refuses one that the manifest would misdescribe."""
+    state = dict(given)
+    for name, recipe in recipes_of(model).items():
+        shape = model.get_submodule(name).weight.shape
+        keys = {key: key_of(name, key) for key in stored_parts(recipe, shape)}
+        entries = {key: state[full] for key, full in keys.items() if full in state}
+        if isinstance(live := entries.get("weight"), QuantizedTensor):
+            entries = entries_of(live)
+        if entries:
+            state |= keyed(name, to_entries(checked_portable(name, entries, recipe, shape), recipe, shape))
+    return state

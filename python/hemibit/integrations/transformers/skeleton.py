@@ -1,19 +1,20 @@
 """A transformers model on the meta device, and how a checkpoint's tensors fit it."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from hemibit._text import some_of
 from hemibit.checkpoint.layer import StoredLayer, weight_shape
-from hemibit.checkpoint.reader import Checkpoint, check_tensor
+from hemibit.checkpoint.reader import Checkpoint, check_tensor, is_only_for_training
 from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.nn.serialization import key_of
-from hemibit.quantize.convert import Assignment, Filter, choose
+from hemibit.quantize.choice import Assignment, Filter, choose
 from hemibit.quantize.report import SkippedWeight
 from hemibit.table_recipes import AnyRecipe
 
@@ -34,48 +35,37 @@ class Skeleton:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.state = model.state_dict()
-        transforms = get_model_conversion_mapping(model)
-        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._in_float32 = [name.replace("*", ".*") for name in model._get_dtype_plan(model.config.dtype)]
 
     def choose(
         self,
         recipe: AnyRecipe | str | Assignment,
         filter_fn: Filter | None = None,
-        assembled: Collection[str] = (),
+        obstacles: Mapping[str, str] | None = None,
     ) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
-        """As `convert.choose`, with what only transformers knows: while it loads, ties are not made yet."""
-        chosen, skipped = choose(self.model, recipe, filter_fn)
+        """As `choice.choose`, with the ties that transformers makes only after loading."""
         ties = self.model.all_tied_weights_keys
         ties = ties | {source: target for target, source in ties.items()}
-        for name in list(chosen):
-            key = key_of(name, "weight")
-            if key in ties:
-                reason = f"tied to {ties[key]}"
-            elif key in assembled:
-                reason = "transformers assembles it from other tensors"
-            elif self.keeps_in_fp32(key) and not isinstance(recipe, Mapping):
-                reason = "transformers keeps it in float32"
-            else:
-                continue
-            if isinstance(recipe, Mapping):
-                raise ValueError(f"cannot convert {name!r}: {reason}")
-            del chosen[name]
-            skipped.append(SkippedWeight(name, tuple(self.state[key].shape), self.state[key].nbytes, reason))
-        return chosen, skipped
+        tied = {key: f"tied to {other}" for key, other in ties.items()}
+        return choose(self.model, recipe, filter_fn, tied | dict(obstacles or {}))
 
-    def keeps_in_fp32(self, key: str) -> bool:
-        names = (*(self.model._keep_in_fp32_modules or ()), *(self.model._keep_in_fp32_modules_strict or ()))
-        return any(re.search(rf"(^|\.){name}(\.|$)", key) for name in names)
+    def dtype_of(self, key: str) -> torch.dtype:
+        """The dtype that transformers gives this tensor of a dense model."""
+        dtype: torch.dtype = self.state[key].dtype
+        is_kept = dtype.is_floating_point and any(re.search(pattern, key) for pattern in self._in_float32)
+        return torch.float32 if is_kept else dtype
 
-    def place(self, checkpoint: Checkpoint) -> Placement:
-        """Refuses a checkpoint that does not fit."""
+    def place(
+        self, checkpoint: Checkpoint, conversions: Sequence[Any] | None = None, any_shape: bool = False
+    ) -> Placement:
+        """Refuses a checkpoint that does not fit. With `any_shape`, dense tensors' shapes are not checked."""
+        conversions = get_model_conversion_mapping(self.model) if conversions is None else conversions
         placement = Placement()
         for key, stored in checkpoint.tensors.items():
-            if (target := self._target(key, placement)) is not None:
+            if (target := self._target(key, conversions, placement)) is not None:
                 placement.tensors[target] = stored
         for name, layer in checkpoint.layers.items():
-            if (target := self._target(key_of(name, "weight"), placement)) is not None:
+            if (target := self._target(key_of(name, "weight"), conversions, placement)) is not None:
                 if not target.endswith(".weight"):
                     raise ValueError(
                         f"{checkpoint.path} has {name!r} quantized, which is no layer of the model"
@@ -84,15 +74,30 @@ class Skeleton:
                 placement.layers[own] = layer
                 replace(layer, name=own).check(weight_shape(self.model.get_submodule(own)), None, False)
         for key, stored in placement.tensors.items():
-            check_tensor(stored, self.state[key])
+            check_tensor(stored, self.state[key], any_shape)
+        self._untie({key_of(name, "weight") for name in placement.layers})
         if missing := self._missing(placement):
             raise ValueError(f"{checkpoint.path} lacks {some_of(missing)}")
         return placement
 
-    def _target(self, key: str, placement: Placement) -> str | None:
+    def _untie(self, quantized: Collection[str]) -> None:
+        """A weight that was saved quantized had been untied, whatever the config says."""
+        ties = self.model.all_tied_weights_keys
+        for target in [
+            target for target, source in ties.items() if target in quantized or source in quantized
+        ]:
+            name, _, own = target.rpartition(".")
+            setattr(
+                self.model.get_submodule(name), own, torch.nn.Parameter(torch.empty_like(self.state[target]))
+            )
+            del ties[target]
+
+    def _target(self, key: str, conversions: Sequence[Any], placement: Placement) -> str | None:
         """The model's name for a stored tensor, if it takes it as it is. If not, `placement` notes why."""
+        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        converters = [each for each in conversions if isinstance(each, WeightConverter)]
         prefix = self.model.base_model_prefix
-        target, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.state)
+        target, pattern = rename_source_key(key, renamings, converters, prefix, self.state)
         if target not in self.state:
             if key in self.state:
                 return key
@@ -100,7 +105,7 @@ class Skeleton:
             return None
         if pattern is None:
             return str(target)
-        made = next(each for each in self._converters if pattern in each.source_patterns).target_patterns
+        made = next(each for each in converters if pattern in each.source_patterns).target_patterns
         placement.assembled.update(target.replace(made[0], each) for each in made)
         return None
 
@@ -119,5 +124,6 @@ class Skeleton:
             if key not in found
             and key.startswith(body)
             and (same_class or ".pooler." not in f".{key}")
+            and not is_only_for_training(key)
             and not any(re.search(pattern, key) for pattern in optional)
         ]

@@ -1,0 +1,188 @@
+"""The one rule that chooses layers, for `quantize_`, `HemibitConfig` and `hemibit convert`."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Final
+
+from torch import Tensor, nn
+
+from hemibit import table_recipes
+from hemibit.nn import embedding
+from hemibit.nn.linear import float_weight, is_conv1d, is_linear
+from hemibit.nn.module import QuantizedModule
+from hemibit.nn.serialization import key_of
+from hemibit.planning.plan import Plan
+from hemibit.quantize.blocks import class_name, find_blocks
+from hemibit.quantize.report import SkippedWeight
+from hemibit.quantize.roles import Role, find_roles
+from hemibit.quantize.ties import find_ties
+from hemibit.recipes import SparseActivationFP8
+from hemibit.table_recipes import AnyRecipe, IntRows, as_any_recipe
+
+Filter = Callable[[nn.Module, str], bool]
+Assignment = Mapping[str, AnyRecipe | str]
+"""A recipe for each layer, by the layer's name. A plan is one."""
+Choice = AnyRecipe | str | Assignment | os.PathLike[str]
+"""A recipe, its name, a recipe for each layer, or the path of a plan."""
+
+_SAME_AS_LINEAR: Final = ("transformers.models.falcon.modeling_falcon.FalconLinear",)
+"""Subclasses of nn.Linear with a forward of their own that computes the same."""
+_ONLY_FOR_SETUP: Final = ("reset_parameters", "extra_repr")
+
+
+def resolve(recipe: Choice) -> AnyRecipe | dict[str, AnyRecipe]:
+    """The one recipe, or the recipe for each layer, that a choice stands for."""
+    if isinstance(recipe, os.PathLike) or (isinstance(recipe, str) and recipe.lower().endswith(".json")):
+        recipe = Plan.load(recipe)
+    if isinstance(recipe, Mapping):
+        return {name: as_any_recipe(each) for name, each in recipe.items()}
+    return as_any_recipe(recipe)
+
+
+def choose(
+    model: nn.Module,
+    recipe: Choice,
+    filter_fn: Filter | None = None,
+    obstacles: Mapping[str, str] | None = None,
+) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
+    """The layers to convert, with their recipes, and the weights that are left alone.
+
+    `obstacles` gives the keys of weights that cannot be converted, with reasons that only the caller can know.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}; see hb.quantize_weight")
+    recipes = resolve(recipe)
+    obstacles = {path: f"tied to {other}" for path, other in find_ties(model).items()} | dict(obstacles or {})
+    if isinstance(recipes, dict):
+        if filter_fn is not None:
+            raise ValueError("a recipe for each layer chooses the layers already, so it takes no filter_fn")
+        return _choose_named(model, recipes, obstacles)
+
+    roles = find_roles(model)
+
+    def objection(module: nn.Module, name: str) -> str | None:
+        role = roles.get(module)
+        if filter_fn is None or role is Role.ADAPTER:
+            return role and role.value
+        return None if filter_fn(module, name) else "not chosen by filter_fn"
+
+    chosen, skipped = _walk(model, lambda _: recipes, objection, obstacles)
+    if isinstance(recipes, SparseActivationFP8):
+        _keep_to_blocks(model, recipes, chosen, skipped, named=filter_fn is not None)
+    return chosen, skipped
+
+
+def _choose_named(
+    model: nn.Module, recipes: Mapping[str, AnyRecipe], obstacles: Mapping[str, str]
+) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
+    chosen, skipped = _walk(model, recipes.get, lambda *_: None, obstacles)
+    reasons = {weight.name: weight.reason for weight in skipped}
+    if refused := [name for name in recipes if name not in chosen]:
+        raise ValueError(
+            f"cannot convert {refused[0]!r}: {reasons.get(refused[0], 'the model has no such layer')}"
+            + (f" (nor {len(refused) - 1} more of the layers named)" if len(refused) > 1 else "")
+        )
+    return chosen, skipped
+
+
+def _walk(
+    model: nn.Module,
+    recipe_for: Callable[[str], AnyRecipe | None],
+    objection: Callable[[nn.Module, str], str | None],
+    obstacles: Mapping[str, str],
+) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
+    chosen: dict[str, AnyRecipe] = {}
+    skipped: list[SkippedWeight] = []
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedModule):
+            reason = f"already {module.recipe.name}"
+            skipped.append(SkippedWeight(name, tuple(module.weight.shape), module.weight.nbytes, reason))
+            continue
+        recipe = recipe_for(name)
+        for key, parameter in module.named_parameters(recurse=False):
+            if nn.parameter.is_lazy(parameter) or parameter.ndim < 2:
+                continue
+            path = key_of(name, key)
+            if obstacle := _obstacle(module, key, parameter, recipe) or obstacles.get(path):
+                reason = obstacle
+            elif recipe is None:
+                reason = "given no recipe"
+            elif objected := objection(module, name):
+                reason = objected
+            else:
+                chosen[name] = recipe
+                continue
+            size = parameter.numel() * parameter.element_size()
+            skipped.append(
+                SkippedWeight(name if key == "weight" else path, tuple(parameter.shape), size, reason)
+            )
+    return chosen, skipped
+
+
+def _obstacle(module: nn.Module, key: str, parameter: Tensor, recipe: AnyRecipe | None) -> str | None:
+    """Why replacing this parameter could change what the model computes, if it could."""
+    kind = type(module).__name__
+    if key == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        if recipe is not None and not isinstance(recipe, IntRows):
+            return f"an embedding table, which takes {table_recipes.NAMES}"
+        if not _adds_nothing(
+            type(module), nn.Embedding if isinstance(module, nn.Embedding) else nn.EmbeddingBag
+        ):
+            return f"{kind} may use its weight in its own way; see Embedding.from_float"
+        if unsupported := embedding.unsupported_option(module):
+            return unsupported
+    elif isinstance(recipe, IntRows):
+        return f"not an embedding table ({kind})"
+    elif key != "weight" or not is_linear(module):
+        return f"not a linear layer's weight ({kind})"
+    elif not (
+        is_conv1d(module) or class_name(module) in _SAME_AS_LINEAR or _adds_nothing(type(module), nn.Linear)
+    ):
+        return f"{kind} may use its weight in its own way; see Linear.from_float"
+    if "forward" in vars(module) and not is_placed_by_accelerate(module):
+        return "its forward has been replaced"
+    if type(parameter) is not nn.Parameter:
+        return f"its weight is a {type(parameter).__name__}"
+    return None
+
+
+def is_placed_by_accelerate(module: nn.Module) -> bool:
+    """Whether the module's forward was wrapped only to bring its input to the GPU on which it stays."""
+    wrapped = getattr(vars(module).get("_old_forward"), "__func__", None)
+    hook = getattr(module, "_hf_hook", None)
+    return wrapped is type(module).forward and getattr(hook, "offload", True) is False
+
+
+def _adds_nothing(kind: type, base: type) -> bool:
+    """Whether a subclass differs from `base` only in how it is set up, so that its class can be replaced."""
+    added = (name for each in kind.__mro__ if each not in base.__mro__ for name in vars(each))
+    behaviour = ("__call__", "__getattr__", "__setattr__", "__getstate__", "__setstate__")
+    return all(name in _ONLY_FOR_SETUP or (name.startswith("__") and name not in behaviour) for name in added)
+
+
+def _keep_to_blocks(
+    model: nn.Module,
+    recipe: SparseActivationFP8,
+    chosen: dict[str, AnyRecipe],
+    skipped: list[SkippedWeight],
+    named: bool,
+) -> None:
+    """Leaves `fp8-sparse-act` only to layers that are named, or that follow a squared ReLU wherever used.
+
+    The layer before that activation becomes dense FP8.
+    """
+    layers = {model.get_submodule(name): name for name in chosen}
+    blocks = [block for module in model.modules() for block in find_blocks(module) if block.activation]
+    uses = Counter(child for module in model.modules() for child in module._modules.values())
+    activated = Counter(block.layer(block.down) for block in blocks)
+    downs = {layer for layer in layers if activated[layer] and (named or activated[layer] == uses[layer])}
+    ups = {block.layer(block.up) for block in blocks if block.layer(block.down) in downs}
+    for layer, name in layers.items():
+        if layer in ups and layer not in downs:
+            chosen[name] = recipe.dense
+        elif layer not in downs and not named:
+            del chosen[name]
+            weight = float_weight(layer)
+            reason = "no squared ReLU is known to come before it; a filter_fn can choose it"
+            skipped.append(SkippedWeight(name, tuple(weight.shape), weight.nbytes, reason))
