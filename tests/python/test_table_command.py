@@ -1,6 +1,7 @@
 """`hemibit table`, on good files, odd ones and bad ones."""
 
 import io
+import itertools
 import os
 import shutil
 from types import SimpleNamespace
@@ -52,10 +53,81 @@ def test_there_and_back(run_json, x, bits):
     assert (table["bytes_before"], table["bytes_after"]) == (x.nbytes, packed.nbytes)
     assert table["error"] == pytest.approx(float((restored - x).norm() / x.norm()), rel=1e-4)
 
-    run_json("table", "q.npy", "y.npy", "--bits", bits)
+    run_json("table", "q.npy", "y.npy")
     assert same_bits(load_npy("y.npy"), restored)
     run_json("table", "q.npy", "q.safetensors", "--bits", bits, "--restore", "--dtype", "bf16")
     assert same_bits(load_file("q.safetensors")["weight"], restored.bfloat16())
+
+
+WRONG_RATES = list(itertools.permutations((8, 4, 2), 2))
+
+
+@pytest.mark.parametrize(("bits", "given"), WRONG_RATES)
+def test_a_npy_file_records_its_rate(run_json, refusal, bits, given):
+    np.save("x.npy", torch.zeros(1, 32).numpy())  # these rows are valid at every rate
+    run_json("table", "x.npy", "q.npy", "--bits", bits)
+    assert np.load("q.npy", mmap_mode="r").offset % 64 == 0
+    assert f"is int{bits}-rows, but --bits is {given}" in refusal("table", "q.npy", "y.npy", "--bits", given)
+
+
+def kinds_of_table(width):
+    normal, uniform = torch.randn(600, width), torch.rand(600, width)
+    angles = torch.arange(600)[:, None] * 1e4 ** -torch.linspace(0, 1, width // 2)
+    return {
+        "normal": normal * 0.05,
+        "float16": (normal * 0.05).half().float(),
+        "bfloat16": normal.bfloat16().float(),
+        "padded": torch.cat([torch.zeros(300, width), normal]),
+        "uniform": uniform,
+        "relu": normal.relu(),
+        "clipped": normal.clamp(-0.7, 0.7),
+        "outlier": normal + 12 * (torch.arange(width) == 1),
+        "signs": normal.sign(),
+        "sorted": normal.sort().values,
+        "pairs": normal[:, ::2].repeat_interleave(2, 1),
+        "sines": torch.stack([angles.sin(), angles.cos()], -1).flatten(1),
+        "offset": 100 + normal * 1e-3,
+        "narrow": 0.1 + normal * 3e-7,
+        "tiny": normal * 1e-30,
+        "constant": normal[:, :1].repeat(1, width),
+        "repeated": normal[:1].repeat(600, 1),
+    }
+
+
+@pytest.mark.parametrize("width", [32, 512])
+@pytest.mark.parametrize(("bits", "given"), WRONG_RATES)
+def test_foreign_rows_are_refused_at_a_wrong_rate(refusal, monkeypatch, tmp_path, bits, given, width):
+    monkeypatch.setattr(stream, "_CHUNK_VALUES", 1 << 16)
+    for table in list(kinds_of_table(width).values())[: 8 if 8 in (bits, given) else 4]:
+        np.save("q.npy", pytorch_operator(bits, "prepack")(table).numpy())
+        assert f"is not int{given}-rows" in refusal("table", "q.npy", "y.npy", "--bits", given)
+    assert not (tmp_path / "y.npy").exists()
+
+
+@pytest.mark.parametrize("width", [16, 256])
+@pytest.mark.parametrize("bits", [8, 4, 2])
+def test_foreign_rows_pass_at_their_own_rate(run_json, monkeypatch, bits, width):
+    monkeypatch.setattr(stream, "_CHUNK_VALUES", 1 << 18)
+    pack, with_limits = (pytorch_operator(bits, job) for job in ("prepack", "prepack_with_rowwise_min_max"))
+    tables = {}
+    for name, x in kinds_of_table(width).items():
+        limits = torch.stack(x.aminmax(dim=1), 1)
+        tables[name] = pack(x)
+        tables[f"{name}, a shard"] = with_limits(x[:, : width // 2].contiguous(), limits)
+        tables[f"{name}, shared limits"] = with_limits(x, torch.stack(x.aminmax()).repeat(len(x), 1))
+        if bits < 8 and width == 16:
+            tables[f"{name}, searched limits"] = pack(x, True, 20, 0.16)
+    save_file(tables, "q.safetensors")
+    assert len(run_json("table", "q.safetensors", "y.safetensors", "--bits", bits)["tables"]) == len(tables)
+
+
+def test_fbgemms_rows_pass_at_their_own_rate(run_json, vectors):
+    cases = [(8, case[key]) for case in vectors("rowwise_8bit").values() for key in ("q", "q_cuda")]
+    cases += [(int(name[1]), case["q"]) for name, case in vectors("rowwise_nbit").items() if name[1] != "8"]
+    for bits, rows in cases:
+        np.save("q.npy", rows.flatten(0, -2).numpy())
+        run_json("table", "q.npy", "y.npy", "--bits", bits)
+        assert same_bits(load_npy("y.npy"), rowwise.dequantize(load_npy("q.npy"), bits))
 
 
 def test_the_report_for_people(run, x):
@@ -149,6 +221,9 @@ BAD_FILES = {
     "as float32, must be finite": spoiled(1e300, "f8"),
     "row 41 runs from -100000": spoiled(-1e5),
     "row 0 is not finite": npy_bytes(np.full((5, 9), 255, "u1")),
+    "'int3-rows'; a later": npy_bytes(np.zeros((5, 9), "u1")).replace(
+        b"}" + b" " * 20, b"} # hemibit int3-rows"
+    ),
     "is not int4-rows": npy_bytes(np.zeros((5, 3), "u1")),
     "holds no table": save({"ids": torch.ones(3, 3, dtype=torch.int32)}),
     "later version": save(PACKED | {"w_format": torch.tensor([2, 4], dtype=torch.uint8)}),

@@ -1,9 +1,11 @@
 """Reading and writing a matrix in a .npy file, some rows at a time.
 
 NumPy parses the header. The data goes through plain reads, because the pages of a mapped file stay resident.
+Packed rows have their recipe in a comment at the end of the header, because NumPy refuses any extra key.
 """
 
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +21,8 @@ MAGIC: Final = npy.MAGIC_PREFIX
 DTYPES: Final = {"f2": torch.float16, "f4": torch.float32, "f8": torch.float64, "u1": torch.uint8}
 _CODES: Final = {dtype: code for code, dtype in DTYPES.items()}
 _MAX_HEADER_BYTES: Final = 1 << 16
+_HEADER_BYTES: Final = 128
+"""Of the files written here. NumPy aligns the data to 64 bytes."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class StoredMatrix:
     stored_dtype: np.dtype[Any]
     by_columns: bool
     offset: int
+    recipe: str | None
+    """The name that the header records."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -75,7 +81,10 @@ def read_header(path: Path) -> StoredMatrix:
         )
     if len(shape) != 2 or any(type(size) is not int or size < 0 for size in shape):
         raise ValueError(f"{path} must hold a table of shape [rows, width], got {list(shape)}")
-    matrix = StoredMatrix(path, shape, dtype, by_columns, header.tell())
+    comment = re.search(rb"# hemibit (\S+)", header.getvalue()[: header.tell()])
+    matrix = StoredMatrix(
+        path, shape, dtype, by_columns, header.tell(), comment and comment[1].decode("latin-1")
+    )
     size = path.stat().st_size - matrix.offset
     if size != matrix.nbytes:
         raise ValueError(
@@ -86,9 +95,12 @@ def read_header(path: Path) -> StoredMatrix:
 
 
 @contextmanager
-def writing(path: Path, like: Tensor) -> Iterator[Callable[[Tensor], object]]:
+def writing(path: Path, like: Tensor, recipe: str | None) -> Iterator[Callable[[Tensor], object]]:
     """A function that appends rows to a new file for a matrix with the dtype and shape of `like`."""
-    descr = np.dtype(_CODES[like.dtype]).str
+    fields = {"descr": np.dtype(_CODES[like.dtype]).str, "fortran_order": False, "shape": tuple(like.shape)}
+    text = (repr(fields) + (f" # hemibit {recipe}" if recipe else "")).ljust(
+        _HEADER_BYTES - npy.MAGIC_LEN - 3
+    )
     with path.open("wb") as file:
-        npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": tuple(like.shape)})
+        file.write(npy.magic(1, 0) + (len(text) + 1).to_bytes(2, "little") + f"{text}\n".encode())
         yield lambda rows: file.write(rows.contiguous().numpy().data)

@@ -16,7 +16,7 @@ from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.nn.table import QuantizedTable, check_rows, check_table, empty_table, stored_recipe
 from hemibit.ops.native import FLOAT_DTYPES
 from hemibit.table_files import npy
-from hemibit.table_recipes import IntRows
+from hemibit.table_recipes import IntRows, as_table_recipe
 
 Stored: TypeAlias = StoredTensor | npy.StoredMatrix
 
@@ -34,6 +34,8 @@ class Table:
     """How messages name it."""
     source: Stored
     recipe: IntRows
+    recorded: bool
+    """Whether the source records the bit rate. Otherwise it is the user's word."""
     width: int
     result: Tensor
     """On the meta device."""
@@ -153,11 +155,12 @@ def _plan_table(
         raise ValueError(f"{label} must have 1 to {MAX_WIDTH} columns, got {columns}")
 
     if source.dtype == torch.uint8:
-        recipe = _recipe_of_rows(label, stored_format, bits)
+        recorded = _recorded_recipe(label, source, stored_format)
+        recipe = _recipe_of_rows(label, recorded, bits)
         rows = torch.empty(source.shape, dtype=torch.uint8, device="meta")
         check_rows(label, rows, recipe)
         result = QuantizedTable(rows, recipe, dtype or torch.float32).dequantize()
-        return Table(name, label, source, recipe, result.shape[1], result)
+        return Table(name, label, source, recipe, recorded is not None, result.shape[1], result)
 
     if dtype is not None:
         raise ValueError(f"--dtype is for restoring, but {label} is not quantized")
@@ -167,15 +170,25 @@ def _plan_table(
     values = torch.empty(source.shape, dtype=torch.float32, device="meta")
     check_table(label, values, recipe)
     result = empty_table(recipe, height, columns, values.device, values.dtype).rows
-    return Table(name, label, source, recipe, columns, result)
+    return Table(name, label, source, recipe, False, columns, result)
 
 
-def _recipe_of_rows(label: str, stored_format: Stored | None, bits: int | None) -> IntRows:
-    if stored_format is None:
+def _recorded_recipe(label: str, source: Stored, stored_format: Stored | None) -> IntRows | None:
+    if stored_format is not None:
+        return stored_recipe(f"the format of {label}", stored_format.read(slice(None)))
+    if not isinstance(source, npy.StoredMatrix) or source.recipe is None:
+        return None
+    try:
+        return as_table_recipe(source.recipe)
+    except ValueError:
+        raise ValueError(f"{label} is {source.recipe!r}; a later version of hemibit may read it") from None
+
+
+def _recipe_of_rows(label: str, recorded: IntRows | None, bits: int | None) -> IntRows:
+    if recorded is None:
         if bits is None:
             raise ValueError(f"{label} holds packed rows, which do not record their bit rate; give --bits")
         return IntRows(bits)
-    recipe = stored_recipe(f"the format of {label}", stored_format.read(slice(None)))
-    if bits not in (None, recipe.bits):
-        raise ValueError(f"{label} is {recipe.name}, but --bits is {bits}")
-    return recipe
+    if bits not in (None, recorded.bits):
+        raise ValueError(f"{label} is {recorded.name}, but --bits is {bits}")
+    return recorded

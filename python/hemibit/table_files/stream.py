@@ -15,13 +15,15 @@ from hemibit import _atomic, rowwise
 from hemibit.checkpoint import tensor_files
 from hemibit.nn.table import check_rows, check_table, format_tensor
 from hemibit.ops.row_error import relative_error
-from hemibit.table_files import npy
+from hemibit.table_files import bit_rate, npy
 from hemibit.table_files.plan import FORMAT_SUFFIX, Plan, Table, is_npy
 
 Advance: TypeAlias = Callable[[int], object]
 """Told how many more bytes of the input are done."""
 
 _CHUNK_VALUES: Final = 1 << 21
+_SAMPLE_BYTES: Final = 1 << 20
+_SAMPLE_RUNS: Final = 8
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def _writing(plan: Plan, draft: Path) -> Iterator[Callable[[str, Tensor], object
     layout = {table.name: table.result for table in plan.tables} | {t.name: t.meta() for t in plan.copied}
     _atomic.check_room(plan.target, draft, sum(tensor.nbytes for tensor in layout.values()))
     if is_npy(plan.target):
-        with npy.writing(draft, plan.tables[0].result) as append:
+        (table,) = plan.tables
+        with npy.writing(draft, table.result, None if table.restores else table.recipe.name) as append:
             yield lambda _, rows: append(rows)
         return
     formats = {
@@ -72,6 +75,8 @@ def _convert(table: Table, write: Callable[[Tensor], object], advance: Advance) 
     height = table.source.shape[0]
     step = max(1, _CHUNK_VALUES // max(1, table.width))
     sums = torch.zeros(2, dtype=torch.float64)
+    if table.restores and not table.recorded and height > 0:
+        _check_rate(table)
     for start in range(0, height, step):
         chunk = table.source.read(slice(start, start + step))
         write(_restore(table, chunk, start) if table.restores else _quantize(table, chunk, start, sums))
@@ -97,8 +102,25 @@ def _quantize(table: Table, x: Tensor, first_row: int, sums: Tensor) -> Tensor:
     return rows
 
 
+def _check_rate(table: Table) -> None:
+    """Refuses rows whose codes show another bit rate, judging by runs of rows from all over the table."""
+    height, row_bytes = table.source.shape
+    stride = math.ceil(height / _SAMPLE_RUNS)
+    length = min(stride, math.ceil(_SAMPLE_BYTES / _SAMPLE_RUNS / row_bytes))
+    sample = torch.cat(
+        [table.source.read(slice(start, start + length)) for start in range(0, height, stride)]
+    )
+    if rate := bit_rate.other_rate(sample.numpy(), table.recipe.bits):
+        raise ValueError(f"{table.label} is not {table.recipe.name}: its codes show rows of {rate} bits")
+
+
 def _restore(table: Table, rows: Tensor, first_row: int) -> Tensor:
     check_rows(table.label, rows, table.recipe, first_row)
+    if not table.recorded and (impossible := bit_rate.impossible_rows(rows.numpy(), table.recipe.bits)).any():
+        raise ValueError(
+            f"{table.label} is damaged or is not {table.recipe.name}: no quantizer writes the scale of "
+            f"row {first_row + int(impossible.argmax())} at that rate; check --bits"
+        )
     x = rowwise.dequantize(rows, table.recipe.bits, table.result.dtype)
     if x.numel() > 0 and not all(map(math.isfinite, torch.aminmax(x))):
         raise ValueError(f"{table.label} holds values beyond the range of {x.dtype}")
