@@ -1,32 +1,59 @@
 """Files and folders that appear whole or not at all.
 
 The work goes into a draft beside the target, which one rename puts in its place. Only a process that is
-killed outright leaves its draft behind, under a name that ends in `.partial`.
+killed outright leaves its draft behind, under a name that ends in `.partial`. A stream is
+never replaced: its draft lies in the temporary folder, and is copied to it once complete.
 """
 
 import errno
+import fcntl
 import os
+import re
 import shutil
+import sys
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
 from hemibit._text import format_bytes
 
 _NO_ROOM: Final = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MAX_LINKS: Final = 40
+
+
+class _AbandonedError(Exception):
+    """Leaves `new_file` without writing anything."""
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe, a device, or an open descriptor such as /dev/stdout, wherever that leads."""
+    return _descriptor(path) is not None or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+def check_new_file(path: Path) -> None:
+    """Refuses, before the work, a path that `new_file` would fail on after it."""
+    with suppress(_AbandonedError), new_file(path):
+        raise _AbandonedError
 
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """An empty draft that replaces `path`, or what it links to, if the block ends without an error."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise _cannot_write(path, "it is a folder" if target.is_dir() else "it is not a regular file")
-    if target.exists() and not os.access(target, os.W_OK):
+    """An empty draft that replaces `path`, or what it links to, if the block ends without an error.
+
+    If `path` is a stream, the draft's contents are written to it instead.
+    """
+    if path.is_dir():
+        raise _cannot_write(path, "it is a folder")
+    if path.exists() and _descriptor(path) is None and not os.access(path, os.W_OK):
         raise _cannot_write(path, "it is read-only")
-    with _draft(path, target) as draft:
+    if is_stream(path):
+        with _stream_draft(path) as draft:
+            yield draft
+        return
+    with _draft(path, Path(os.path.realpath(path))) as draft:
         draft.touch(exist_ok=False)
         yield draft
         _flush(draft)
@@ -76,6 +103,39 @@ def _draft(path: Path, target: Path) -> Iterator[Path]:
             shutil.rmtree(draft, ignore_errors=True)
         elif os.path.lexists(draft):
             draft.unlink()
+
+
+@contextmanager
+def _stream_draft(path: Path) -> Iterator[Path]:
+    descriptor = _descriptor(path)
+    if descriptor is None and path.is_socket():
+        raise _cannot_write(path, "it is a socket")
+    if descriptor is not None and not (
+        path.exists() and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+    ):
+        raise _cannot_write(path, "it is not open for writing")
+    with tempfile.NamedTemporaryFile(prefix="hemibit-", suffix=".partial") as draft:
+        yield Path(draft.name)
+        if descriptor == 1:
+            sys.stdout.flush()  # what was printed earlier must come first
+        try:
+            # Opening /dev/stdout by name would truncate the file that it is redirected to.
+            with path.open("wb") if descriptor is None else os.fdopen(os.dup(descriptor), "wb") as stream:
+                shutil.copyfileobj(draft, stream)
+        except OSError as error:
+            raise _cannot_write(path, str(error.strerror)) from error
+
+
+def _descriptor(path: Path) -> int | None:
+    """The descriptor of this process that `path` names, such as 1 for /dev/stdout or a link to it."""
+    for _ in range(_MAX_LINKS):
+        path = Path(os.path.realpath(path.parent), path.name)
+        if match := re.fullmatch(rf"/proc/{os.getpid()}(?:/task/[0-9]+)?/fd/([0-9]+)", str(path)):
+            return int(match[1])
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
 
 
 def _flush(path: Path) -> None:

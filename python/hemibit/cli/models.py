@@ -1,8 +1,10 @@
 """What the commands that run a language model share."""
 
 import sys
-from collections.abc import Sequence
-from typing import Annotated, Any, TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Final, TypeVar
 
 import typer
 
@@ -11,6 +13,8 @@ from hemibit.planning.plan import Plan
 from hemibit.recipes import SparseFP8, as_recipe
 
 Choice = TypeVar("Choice")
+
+_RESULT_SUFFIXES: Final = (".csv", ".toml", ".png", ".svg", ".pdf")
 
 Mode = Annotated[
     DecodeMode | None,
@@ -47,6 +51,27 @@ def _pruning(choice: object) -> object:
     if isinstance(choice, Plan):
         return Plan({name: as_recipe(recipe, prune=True) for name, recipe in choice.items()})
     return as_recipe(choice, prune=True) if isinstance(choice, SparseFP8) else choice
+
+
+def files_of(model: str) -> Iterator[Path]:
+    """A model's files, in its folder or in the hub's cache. Results kept beside them are left out."""
+    prepare_transformers()
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = Path(model)
+    if not folder.is_dir():
+        with suppress(ValueError):  # loading the model explains a malformed name
+            if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+                folder = Path(config).parent
+    for path in folder.rglob("*"):
+        if path.suffix.lower() not in _RESULT_SUFFIXES and not _is_plan(path):
+            yield path
+
+
+def _is_plan(path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return path.suffix.lower() == ".json" and Plan.load(path) is not None
+    return False
 
 
 def prepare_transformers() -> None:

@@ -3,23 +3,25 @@
 import re
 from collections import Counter, defaultdict
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Final
 
 import typer
 
+from hemibit._atomic import is_stream
 from hemibit._text import format_bytes
 from hemibit.bench.machine import select_device
 from hemibit.cli import models, options
-from hemibit.cli.csv_file import check_writable
 from hemibit.cli.options import as_count, as_dtype, parse_list, parse_one
 from hemibit.cli.output import Column, figure, print_json, print_table, print_text, progress_lines, ratio
+from hemibit.cli.paths import check_outputs, printing_beside
 from hemibit.compare import sources
 from hemibit.compare.text import MAX_BYTES, read_text
 from hemibit.planning.plan import Goal, Outcome, Plan
 from hemibit.planning.planner import DEFAULT_RECIPES, check_budget, plan
 from hemibit.recipes import as_recipe
-from hemibit.roofline.devices import find_device
+from hemibit.roofline.devices import device_files, find_device
 
 DEFAULT_FILE: Final = Path("plan.json")
 _UNITS: Final = {"": 1, "b": 1} | {
@@ -87,10 +89,9 @@ def command(
         outfile = DEFAULT_FILE
         if outfile.exists():
             raise FileExistsError(f"{outfile} exists already; pass --outfile {outfile} to replace it")
-    if outfile is not None:
-        if outfile.suffix.lower() != ".json":
-            raise typer.BadParameter("a plan's name must end in .json", param_hint="--outfile")
-        check_writable(outfile)
+    if outfile is not None and outfile.suffix.lower() != ".json" and not is_stream(outfile):
+        raise typer.BadParameter("a plan's name must end in .json", param_hint="--outfile")
+    check_outputs(outfile, inputs=chain(filter(None, [text]), device_files(device), models.files_of(model)))
     progress = progress_lines()
     models.prepare_transformers()
 
@@ -109,11 +110,12 @@ def command(
     )
     if outfile is not None:
         result.save(outfile)
-    if as_json:
-        print_json(result.document())
-    else:
-        _print(result)
-        print_text(f"Wrote {outfile}. compare, convert and hb.quantize_ take it in place of a recipe.")
+    with printing_beside(outfile):
+        if as_json:
+            print_json(result.document())
+        else:
+            _print(result)
+            print_text(f"Wrote {outfile}. compare, convert and hb.quantize_ take it in place of a recipe.")
 
 
 def as_bytes(text: str) -> int:

@@ -3,23 +3,26 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Final
 
 import torch
 import typer
 
+from hemibit._atomic import is_stream, new_file
 from hemibit.bench import shapes
 from hemibit.bench.machine import gpu_obstacle, select_device
 from hemibit.cli import models, options
-from hemibit.cli.csv_file import check_writable, write_csv
+from hemibit.cli.csv_file import write_csv
 from hemibit.cli.options import as_count, one_of, parse_list, parse_one
 from hemibit.cli.output import note, print_json, progress_lines
+from hemibit.cli.paths import check_outputs, printing_beside
 from hemibit.cli.roofline_tables import print_accuracy, print_survey
 from hemibit.compare import sources
 from hemibit.roofline import calibrate, cases
 from hemibit.roofline.cases import GENERATORS, Case
-from hemibit.roofline.devices import Device, find_device
+from hemibit.roofline.devices import Device, device_files, find_device
 from hemibit.roofline.estimates import BF16, formulas, recipe_name
 from hemibit.roofline.measure import FP8_GEMM, measure
 from hemibit.roofline.plot import check_plot, plot
@@ -103,7 +106,10 @@ def command(
     ] = False,
     outfile: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write the rows as CSV; with --calibrate, the figures."),
+        typer.Option(
+            metavar="FILE",
+            help="Write the rows as CSV; with --calibrate, --figures or --formulas, their text.",
+        ),
     ] = None,
     plot_file: Annotated[
         Path | None,
@@ -120,16 +126,23 @@ def command(
     """Predict the GPU time of linear layers with each recipe. Needs no GPU."""
     torchao = parse_one("--model", cost_model, one_of(("hemibit", "torchao"))) == "torchao"
     parse_one("--float8-recipe-name", float8_recipe, one_of(("rowwise",)))
+    model_files = () if model is None or model in shapes.SHAPES else models.files_of(model)
+    check_outputs(outfile, plot_file, inputs=chain(device_files(device), model_files))
     if show_formulas or show_figures:
+        if calibrating or plot_file is not None:
+            raise typer.BadParameter(
+                "it cannot go with --figures or --formulas",
+                param_hint="--calibrate" if calibrating else "--plot",
+            )
         _describe(
             formulas(torchao=torchao) if show_formulas else None,
             find_device(device) if show_figures else None,
+            outfile,
             as_json,
         )
         return
     if plot_file is not None:
         check_plot(plot_file)
-        check_writable(plot_file)
     if calibrating:
         if torchao or any((model, generator, tokens, inputs, outputs, limit, recipes, benchmarks)):
             raise typer.BadParameter(
@@ -139,8 +152,6 @@ def command(
         return
     if torchao and recipes is not None:
         raise typer.BadParameter("torchao's model knows only fp8", param_hint="--recipes")
-    if outfile is not None:
-        check_writable(outfile)
 
     names = (
         ["fp8"]
@@ -163,24 +174,24 @@ def command(
         write_csv(outfile, [{"": index} | record for index, record in enumerate(records)])
     if plot_file is not None:
         plot(survey, plot_file)
-    if as_json:
-        print_json(
-            {
-                "device": _plain(card),
-                "model": "torchao" if torchao else "hemibit",
-                "rows": records,
-                "accuracy": survey.accuracy(),
-            }
-        )
-    else:
-        print_survey(survey, whole_model=model is not None and len(survey.cases) == len(chosen))
+    with printing_beside(outfile, plot_file):
+        if as_json:
+            header = {"device": _plain(card), "model": "torchao" if torchao else "hemibit"}
+            print_json(header | {"rows": records, "accuracy": survey.accuracy()})
+        else:
+            print_survey(survey, whole_model=model is not None and len(survey.cases) == len(chosen))
 
 
-def _describe(text: str | None, card: Device | None, as_json: bool) -> None:
-    if as_json:
-        print_json({"formulas": text, "device": card and _plain(card)})
-    else:
-        print(*filter(None, (text, card)), sep="\n\n")
+def _describe(formula_text: str | None, card: Device | None, outfile: Path | None, as_json: bool) -> None:
+    text = "\n\n".join(map(str, filter(None, (formula_text, card))))
+    if outfile is not None:
+        with new_file(outfile) as draft:
+            draft.write_text(f"{text}\n", encoding="utf-8")
+    with printing_beside(outfile):
+        if as_json:
+            print_json({"formulas": formula_text, "device": card and _plain(card)})
+        else:
+            print(text)
 
 
 def _plain(card: Device) -> dict[str, object]:
@@ -246,9 +257,9 @@ def _calibrate(device: str | None, outfile: Path | None, plot_file: Path | None,
         outfile = Path("-".join(re.findall(r"[a-z0-9]+", torch.cuda.get_device_name(gpu).lower())) + ".toml")
         if outfile.exists():
             raise FileExistsError(f"{outfile} exists already; pass --outfile {outfile} to replace it")
-    if outfile.suffix.lower() != ".toml":
+    if outfile.suffix.lower() != ".toml" and not is_stream(outfile):
         raise typer.BadParameter("with --calibrate it must end in .toml", param_hint="--outfile")
-    check_writable(outfile)
+    check_outputs(outfile, plot_file)
     progress = progress_lines()
     card, fitted_to = calibrate.calibrate(gpu, progress)
     card.save(outfile)
@@ -256,20 +267,15 @@ def _calibrate(device: str | None, outfile: Path | None, plot_file: Path | None,
     held_out, recipes = calibrate.HELD_OUT_CASES, calibrate.HELD_OUT_RECIPES
     measured = measure([case.shape for case in held_out], (BF16, *recipes), gpu, progress)
     survey = Survey(card, held_out, recipes, measured=measured)
-    if as_json:
-        timings = [
-            shape._asdict() | {"recipe": recipe, "seconds": s} for (shape, recipe), s in fitted_to.items()
-        ]
-        print_json(
-            {
-                "device": _plain(card),
-                "timings": timings,
-                "rows": survey.records(),
-                "accuracy": survey.accuracy(),
-            }
-        )
-    else:
-        print(card)
-        print_accuracy(survey)
+    with printing_beside(outfile, plot_file):
+        if as_json:
+            timings = [
+                shape._asdict() | {"recipe": recipe, "seconds": s} for (shape, recipe), s in fitted_to.items()
+            ]
+            header = {"device": _plain(card), "timings": timings}
+            print_json(header | {"rows": survey.records(), "accuracy": survey.accuracy()})
+        else:
+            print(card)
+            print_accuracy(survey)
     if plot_file is not None:
         plot(survey, plot_file)

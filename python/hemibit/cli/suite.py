@@ -8,9 +8,11 @@ from typing import Any
 import torch
 import typer
 
+from hemibit._atomic import is_stream
 from hemibit.bench.machine import Environment, select_device
-from hemibit.cli.csv_file import check_writable, write_csv
+from hemibit.cli.csv_file import write_csv
 from hemibit.cli.output import note, print_json, print_text
+from hemibit.cli.paths import check_outputs, printing_beside
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,7 @@ class Suite:
         suite = cls(name, select_device(device), as_json, outfile)
         if profile:
             suite.require_gpu("--profile")
-        if outfile is not None:
-            check_writable(outfile)
+        check_outputs(outfile)
         return suite
 
     def require_gpu(self, flag: str) -> None:
@@ -48,18 +49,21 @@ class Suite:
         """The same for records whose keys may differ. The CSV has the columns of them all."""
         environment = Environment.of(self.device)
         try:
-            if self.as_json:
-                print_json({"suite": self.name, "environment": environment, "rows": records, **json_extras})
-            else:
-                print_text(str(environment))
-                print_tables()
+            with printing_beside(self.outfile):
+                if self.as_json:
+                    print_json(
+                        {"suite": self.name, "environment": environment, "rows": records, **json_extras}
+                    )
+                else:
+                    print_text(str(environment))
+                    print_tables()
         finally:  # the file is wanted even if stdout has been closed
             if self.outfile is not None:
                 _save(self.outfile, records, environment)
 
     def save_so_far(self, rows: Sequence[Any]) -> None:
-        """Keeps a long run's rows in case it is cut short. A pipe gets them once, at the end."""
-        if self.outfile is not None and (self.outfile.is_file() or not self.outfile.exists()):
+        """Keeps a long run's rows in case it is cut short. A stream gets them once, at the end."""
+        if self.outfile is not None and not is_stream(self.outfile):
             _save(self.outfile, [asdict(row) for row in rows], Environment.of(self.device))
 
     def report_profiled(self, case: str) -> None:

@@ -9,8 +9,9 @@ from hemibit._text import format_bytes
 from hemibit.cli import options
 from hemibit.cli.options import as_dtype, one_of, parse_one
 from hemibit.cli.output import Column, percent, print_json, print_table, print_text, progress_bar, ratio
+from hemibit.cli.paths import check_outputs, printing_beside
 from hemibit.table_files import stream
-from hemibit.table_files.plan import make_plan
+from hemibit.table_files.plan import Plan, make_plan
 from hemibit.table_files.stream import Outcome
 from hemibit.table_recipes import BITS
 
@@ -59,6 +60,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Quantize a file of embedding tables, or restore one."""
+    check_outputs(target, inputs=[source])
     plan = make_plan(
         source,
         target,
@@ -69,14 +71,18 @@ def command(
     )
     restores = plan.tables[0].restores
     with progress_bar("Restoring" if restores else "Quantizing", plan.bytes_to_read) as advance:
-        outcomes = stream.run(plan, advance)
+        outcomes, size = stream.run(plan, advance)
+    with printing_beside(target):
+        _report(source, plan, outcomes, size, as_json)
 
-    before, after = source.stat().st_size, target.stat().st_size
+
+def _report(source: Path, plan: Plan, outcomes: list[Outcome], after: int, as_json: bool) -> None:
+    before = source.stat().st_size
     if as_json:
         print_json(
             {
                 "input": str(source),
-                "output": str(target),
+                "output": str(plan.target),
                 "bytes_before": before,
                 "bytes_after": after,
                 "tables": outcomes,
@@ -84,11 +90,11 @@ def command(
             }
         )
         return
-    print_text(f"Wrote {target}: {format_bytes(before)} -> {format_bytes(after)}")
+    print_text(f"Wrote {plan.target}: {format_bytes(before)} -> {format_bytes(after)}")
     if plan.copied:
         size = format_bytes(sum(other.nbytes for other in plan.copied))
         print_text(f"Other tensors, copied unchanged: {len(plan.copied)} ({size})")
-    if restores:
+    if plan.tables[0].restores:
         print_table("Restored", _COLUMNS, outcomes)
     else:
         print_table("Quantized; the error is |x - restored x| / |x|", _COLUMNS + _LOSS_COLUMNS, outcomes)

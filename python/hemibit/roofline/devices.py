@@ -137,8 +137,9 @@ def find_device(device: DeviceLike = None) -> Device:
         raise TypeError(f"a device must be a name, a path or a Device, got {type(device).__name__}")
     if isinstance(device, os.PathLike):
         return Device.load(device)
-    if (name := str(device)).lower().endswith(".toml"):
-        return Device.load(name)
+    name = str(device)
+    if files := device_files(name):
+        return Device.load(*files)
     if match := re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name):
         index = None if match[1] is None else int(match[1])
         if not torch.cuda.is_available() or (index or 0) >= torch.cuda.device_count():
@@ -151,6 +152,11 @@ def find_device(device: DeviceLike = None) -> Device:
         ".toml file of its figures: `hemibit roofline --calibrate` measures them on the card, and "
         "`hemibit roofline --device a100 --figures` prints a file to edit"
     )
+
+
+def device_files(name: str | None) -> list[Path]:
+    """The file that `find_device` reads for this name, if it reads one."""
+    return [Path(name)] if name is not None and name.lower().endswith(".toml") else []
 
 
 def lookup(name: str) -> Device | None:

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any, Final
 
-from hemibit._atomic import new_file
+from hemibit._atomic import is_stream, new_file
 from hemibit._text import printable
 from hemibit.roofline.estimates import BF16, Shape, estimate
 from hemibit.roofline.survey import Survey
@@ -49,7 +49,9 @@ def plot(survey: Survey, path: Path) -> None:
 
 
 def _format(path: Path) -> str:
-    return path.suffix.lower().removeprefix(".")
+    """A stream whose name gives no format gets a PNG."""
+    suffix = path.suffix.lower().removeprefix(".")
+    return "png" if suffix not in _FORMATS and is_stream(path) else suffix
 
 
 def _weights(survey: Survey) -> list[tuple[int, int]]:

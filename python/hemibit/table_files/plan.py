@@ -10,6 +10,7 @@ from typing import Final, TypeAlias
 import torch
 from torch import Tensor
 
+from hemibit._atomic import is_stream
 from hemibit._text import some_of
 from hemibit.checkpoint import manifest, tensor_files
 from hemibit.checkpoint.tensor_files import StoredTensor
@@ -48,6 +49,7 @@ class Table:
 @dataclass(frozen=True)
 class Plan:
     target: Path
+    writes_npy: bool
     tables: list[Table]
     copied: list[StoredTensor]
     metadata: dict[str, str]
@@ -68,28 +70,30 @@ def make_plan(
 ) -> Plan:
     """The arguments are the command's, as docs/commands.md describes them."""
     tensors, metadata = _read_header(source)
-    if target.suffix.lower() not in (".npy", ".safetensors"):
-        raise ValueError(f"cannot write {target}: its name must end in .npy or .safetensors")
-    if target.exists() and target.samefile(source):
-        raise ValueError(f"cannot write {target}: it is the input, which would be lost")
+    writes_npy = _writes_npy(target, tensors)
     if manifest.METHOD in metadata:
         raise ValueError(f"{source} is a hemibit checkpoint, whose recipes would no longer match its tensors")
 
     names = _choose(source, tensors, patterns, restore, bits)
     tables = [_plan_table(name, tensors, bits, dtype) for name in names]
-    if is_npy(target):
+    if writes_npy:
         if len(tables) > 1:
             raise ValueError(f"a .npy file holds one table; choose it with --tensor: {some_of(names, 5)}")
         if tables[0].result.dtype not in npy.DTYPES.values():
             raise ValueError("a .npy file cannot hold bf16; choose another --dtype, or write .safetensors")
-        return Plan(target, tables, [], {})
+        return Plan(target, True, tables, [], {})
     replaced = {*names, *(name + FORMAT_SUFFIX for name in names)}
     others = [each for name, each in tensors.items() if name not in replaced]
-    return Plan(target, tables, [each for each in others if isinstance(each, StoredTensor)], metadata)
+    return Plan(target, False, tables, [each for each in others if isinstance(each, StoredTensor)], metadata)
 
 
-def is_npy(target: Path) -> bool:
-    return target.suffix.lower() == ".npy"
+def _writes_npy(target: Path, tensors: Mapping[str, Stored]) -> bool:
+    """The target's name decides. A stream whose name does not gets the format of the source."""
+    if target.suffix.lower() in (".npy", ".safetensors"):
+        return target.suffix.lower() == ".npy"
+    if not is_stream(target):
+        raise ValueError(f"cannot write {target}: its name must end in .npy or .safetensors")
+    return isinstance(tensors.get(_NPY_NAME), npy.StoredMatrix)
 
 
 def _read_header(path: Path) -> tuple[Mapping[str, Stored], dict[str, str]]:

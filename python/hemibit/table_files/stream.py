@@ -16,7 +16,7 @@ from hemibit.checkpoint import tensor_files
 from hemibit.nn.table import check_rows, check_table, format_tensor
 from hemibit.ops.row_error import relative_error
 from hemibit.table_files import bit_rate, npy
-from hemibit.table_files.plan import FORMAT_SUFFIX, Plan, Table, is_npy
+from hemibit.table_files.plan import FORMAT_SUFFIX, Plan, Table
 
 Advance: TypeAlias = Callable[[int], object]
 """Told how many more bytes of the input are done."""
@@ -40,22 +40,23 @@ class Outcome:
     """|x - restored x| / |x| in the Frobenius norm. None when restoring, since x is not known then."""
 
 
-def run(plan: Plan, advance: Advance) -> list[Outcome]:
-    """Writes the target, which appears whole or not at all."""
-    with _atomic.new_file(plan.target) as draft, _writing(plan, draft) as write:
-        outcomes = [_convert(table, partial(write, table.name), advance) for table in plan.tables]
-        for other in plan.copied:
-            for chunk in replace(other, shape=(math.prod(other.shape),)).chunks():
-                write(other.name, chunk)
-                advance(chunk.nbytes)
-    return outcomes
+def run(plan: Plan, advance: Advance) -> tuple[list[Outcome], int]:
+    """Writes the target, which appears whole or not at all. Returns the outcomes and the file's size."""
+    with _atomic.new_file(plan.target) as draft:
+        with _writing(plan, draft) as write:
+            outcomes = [_convert(table, partial(write, table.name), advance) for table in plan.tables]
+            for other in plan.copied:
+                for chunk in replace(other, shape=(math.prod(other.shape),)).chunks():
+                    write(other.name, chunk)
+                    advance(chunk.nbytes)
+        return outcomes, draft.stat().st_size
 
 
 @contextmanager
 def _writing(plan: Plan, draft: Path) -> Iterator[Callable[[str, Tensor], object]]:
     layout = {table.name: table.result for table in plan.tables} | {t.name: t.meta() for t in plan.copied}
     _atomic.check_room(plan.target, draft, sum(tensor.nbytes for tensor in layout.values()))
-    if is_npy(plan.target):
+    if plan.writes_npy:
         (table,) = plan.tables
         with npy.writing(draft, table.result, None if table.restores else table.recipe.name) as append:
             yield lambda _, rows: append(rows)
