@@ -87,8 +87,8 @@ def test_every_default_recipe_is_checked_and_saved(run_json, device, tmp_path):
     path = tmp_path / "models.csv"
     options = ("--models", "tiny", "--ways", "8", "--tokens", "3,17", "--device", device, "--outfile", path)
     rows = run_json("bench", "models", *options)["rows"]
-    assert len(rows) == len(list(csv.DictReader(path.read_text().splitlines()))) == 5 * 2 * 4
-    assert {row["recipe"] for row in rows} == {"fp6", "fp8", "fp6-a8", "fp8-sparse"}
+    assert len(rows) == len(list(csv.DictReader(path.read_text().splitlines()))) == 5 * 2 * 5
+    assert {row["recipe"] for row in rows} == {"fp6", "fp8", "fp6-a8", "fp8-sparse", "fp8-sparse-fast"}
     for row in rows:
         assert row["correct"]
         assert row["speedup"] == pytest.approx(row["baseline_us"] / row["hemibit_us"])

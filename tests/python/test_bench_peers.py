@@ -132,7 +132,7 @@ def test_a_missing_peer_is_explained(run, monkeypatch):
     ("peer", "offered"),
     [
         ("humming", ["fp6", "e2m1", "fp8-a16", "fp8-fast", "fp6-a8-fast"]),
-        ("torchao", ["fp8-a16", "fp8", "fp8-fast", "fp8-sparse"]),
+        ("torchao", ["fp8-a16", "fp8", "fp8-fast", "fp8-sparse-fast"]),
     ],
 )
 def test_only_like_layers_are_compared(peer, offered):

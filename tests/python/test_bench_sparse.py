@@ -1,6 +1,7 @@
 """`hemibit bench compress`, `sparse` and `ffn`, at small sizes."""
 
 import csv
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ SMALL = {
 }
 
 
-@pytest.mark.parametrize(("suite", "count"), [("compress", 2), ("sparse", 4)])
+@pytest.mark.parametrize(("suite", "count"), [("compress", 2), ("sparse", 8)])
 def test_results_are_checked_and_timed(run_json, device, suite, count):
     rows = run_json("bench", suite, *SMALL[suite], "--device", device)["rows"]
     assert len(rows) == count
@@ -52,7 +53,32 @@ def test_a_wrong_result_fails_the_suite(run, monkeypatch, suite, module, name, s
     assert "NO" in out
 
 
+@pytest.mark.parametrize(("options", "modes"), [((), ["accurate", "fast"]), (("--accurate",), ["accurate"])])
+def test_the_rows_name_their_accumulation(run_json, options, modes):
+    rows = run_json("bench", "sparse", *SMALL["sparse"], "--device", "cpu", *options)["rows"]
+    assert [(row["accumulation"], row["fast_accum"]) for row in rows[::4]] == [
+        (m, m == "fast") for m in modes
+    ]
+
+
+@pytest.mark.parametrize("mode", ["accurate", "fast"])
+@pytest.mark.parametrize("suite", ["sparse", "ffn"])
+def test_every_side_accumulates_in_the_mode_that_is_named(run_json, monkeypatch, suite, mode):
+    spies = {}
+    for owner, name in ((torch, "_scaled_mm"), (hb.sparse, "matmul"), (hb.SquaredReLUMLP, "from_float")):
+        spies[name] = Mock(wraps=getattr(owner, name))
+        monkeypatch.setattr(owner, name, spies[name])
+    rows = run_json("bench", suite, *SMALL[suite], "--device", "cpu", "--accumulations", mode)["rows"]
+    ours = {call.kwargs["fast_accum"] for call in spies["matmul"].mock_calls}
+    ours |= {call.args[2].fast_accum for call in spies["from_float"].mock_calls}
+    assert {row["accumulation"] for row in rows} == {mode}
+    assert (
+        ours == {call.kwargs["use_fast_accum"] for call in spies["_scaled_mm"].mock_calls} == {mode == "fast"}
+    )
+
+
 def test_mistakes(refusal):
+    assert "only one" in refusal("bench", "sparse", "--accurate", "--accumulations", "fast")
     assert "weights, activations" in refusal("bench", "sparse", "--operands", "both")
     assert "sparse-weights" in refusal("bench", "ffn", "--variants", "int4")
     assert "needs about" in refusal("bench", "compress", "--shapes", "999999999x999999999", "--device", "cpu")

@@ -43,8 +43,9 @@ def test_sparse_recipes():
     assert of(1, "fp8-sparse").bytes == 8192 * 8192 * 5 / 8 + 3 * 8192
     assert of(4096, "fp8-sparse-act").bytes == 8192 * 8192 + 4096 * 8192 * (5 / 8 + 2)
     assert of(16, hb.SparseFP8(prune=True)) == of(16, "fp8-sparse-e5m2") == of(16, "fp8-sparse")
-    assert of(16, "fp8-sparse-act") == of(16, "fp8-fast")
-    times = [of(4096, recipe).seconds for recipe in ("fp8-sparse", "fp8-sparse-accurate", "fp8")]
+    assert of(16, "fp8-sparse-act-fast") == of(16, "fp8-fast")
+    assert of(16, "fp8-sparse-act") == of(16, "fp8")
+    times = [of(4096, recipe).seconds for recipe in ("fp8-sparse-fast", "fp8-sparse", "fp8")]
     assert times == sorted(set(times))
 
 
@@ -278,7 +279,7 @@ def stand_in(monkeypatch, tmp_path):
 def test_calibrating_finds_the_card(stand_in, run_json, refusal, name, capability, like, peaks):
     truth = stand_in(name, capability, like)
     overall = run_json("roofline", "--calibrate")["accuracy"][-1]
-    assert overall["points"] == 49 * 4
+    assert overall["points"] == 49 * 5
     assert 0.005 < overall["median_error"] < 0.03
     (path,) = Path().glob("*.toml")
     card = find_device(path)

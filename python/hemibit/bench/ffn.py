@@ -22,11 +22,12 @@ from hemibit.recipes import FP8, Recipe, SparseActivationFP8, SparseFP8
 BF16: Final = "bf16 eager"
 BF16_COMPILED: Final = "bf16 compiled"
 BASELINE: Final = "torch fp8"
-RECIPES: Final[dict[str, Recipe]] = {
-    "fp8": FP8(fast_accum=True),
-    "sparse-weights": SparseFP8(prune=True),
-    "sparse-activations": SparseActivationFP8(),
+RECIPES: Final[dict[str, Callable[..., Recipe]]] = {
+    "fp8": FP8,
+    "sparse-weights": partial(SparseFP8, prune=True),
+    "sparse-activations": SparseActivationFP8,
 }
+"""Each takes `fast_accum`."""
 SIZES: Final = {"cuda": (8192, 8192), "cpu": (1024, 1024)}
 TOKENS: Final = {"cuda": tuple(1 << power for power in range(6, 13)), "cpu": (16, 256)}
 TOLERANCE: Final = 3e-2
@@ -35,6 +36,8 @@ TOLERANCE: Final = 3e-2
 @dataclass(frozen=True)
 class Row:
     variant: str
+    accumulation: str
+    """Of the FP8 variants, PyTorch's included. The bf16 ones are timed beside each."""
     features: int
     hidden: int
     m: int
@@ -52,17 +55,23 @@ class Row:
 
 
 def run(
-    variants: Sequence[str], sizes: Shape, tokens: Sequence[int], device: torch.device, progress: Progress
+    variants: Sequence[str],
+    accumulation: str,
+    sizes: Shape,
+    tokens: Sequence[int],
+    device: torch.device,
+    progress: Progress,
 ) -> Iterator[Row]:
     """Times PyTorch's three variants and these of hemibit's. Only a GPU's baselines are compiled."""
+    fast = accumulation == "fast"
     layers = _random_layers(sizes, max(tokens), device)
     dense = _copies([layer.weight for layer in layers], sum(layer.weight.nbytes for layer in layers), device)
     operands = [Operand(*fp8.quantize(layer.weight)) for layer in layers]
     quantized = _copies(operands, sum(operand.codes.nbytes for operand in operands), device)
-    blocks = {name: _block_copies(layers, RECIPES[name], device) for name in variants}
+    blocks = {name: _block_copies(layers, RECIPES[name](fast_accum=fast), device) for name in variants}
 
     for m in tokens:
-        progress(f"Timing the block at {m} tokens")
+        progress(f"Timing the block at {m} tokens, {accumulation}")
         x = torch.randn(m, sizes[0], dtype=torch.bfloat16, device=device)
         calls: dict[str, list[Callable[[], Tensor]]] = {
             BF16: [partial(_bf16_block, _squared_relu, x, *weights) for weights in dense]
@@ -73,16 +82,18 @@ def run(
             build = partial(torch.compile, fullgraph=True, dynamic=False)
             activation = build(_squared_relu)
             calls[BF16_COMPILED] = [partial(_bf16_block, activation, x, *weights) for weights in dense]
-        if all(timer.is_accepted(partial(scaled_mm, True, weight[:16], weight)) for weight in operands):
+        if all(timer.is_accepted(partial(scaled_mm, fast, weight[:16], weight)) for weight in operands):
             quantizers = build(_quantize), build(_activate_and_quantize)
-            calls[BASELINE] = [partial(_fp8_block, *quantizers, x, *weights) for weights in quantized]
+            calls[BASELINE] = [partial(_fp8_block, fast, *quantizers, x, *weights) for weights in quantized]
         calls |= {name: [partial(block, x) for block in copies] for name, copies in blocks.items()}
-        yield from _measure(calls, {name: copies[0] for name, copies in blocks.items()}, x, sizes[1])
+        yield from _measure(
+            calls, {name: copies[0] for name, copies in blocks.items()}, x, sizes[1], accumulation
+        )
 
 
-def profile(variant: str, sizes: Shape, m: int, device: torch.device) -> str:
+def profile(variant: str, fast: bool, sizes: Shape, m: int, device: torch.device) -> str:
     """Launches one case for a profiler, and returns the names of its kernels."""
-    block = SquaredReLUMLP.from_float(*_random_layers(sizes, m, device), RECIPES[variant])
+    block = SquaredReLUMLP.from_float(*_random_layers(sizes, m, device), RECIPES[variant](fast_accum=fast))
     timer.profile_launch(partial(block, torch.randn(m, sizes[0], dtype=torch.bfloat16, device=device)))
     return block.kernel_for(m)
 
@@ -110,7 +121,11 @@ def _block_copies(
 
 
 def _measure(
-    calls: dict[str, list[Callable[[], Tensor]]], blocks: dict[str, SquaredReLUMLP], x: Tensor, hidden: int
+    calls: dict[str, list[Callable[[], Tensor]]],
+    blocks: dict[str, SquaredReLUMLP],
+    x: Tensor,
+    hidden: int,
+    accumulation: str,
 ) -> Iterator[Row]:
     m, features = x.shape
     sample = sample_of(m)
@@ -121,6 +136,7 @@ def _measure(
     for name, time in times.items():
         yield Row(
             variant=name,
+            accumulation=accumulation,
             features=features,
             hidden=hidden,
             m=m,
@@ -172,6 +188,6 @@ def _bf16_block(activation: Callable[[Tensor], Tensor], x: Tensor, up: Tensor, d
 
 
 def _fp8_block(
-    first: Callable[..., Any], second: Callable[..., Any], x: Tensor, up: Operand, down: Operand
+    fast: bool, first: Callable[..., Any], second: Callable[..., Any], x: Tensor, up: Operand, down: Operand
 ) -> Tensor:
-    return scaled_mm(True, Operand(*second(scaled_mm(True, Operand(*first(x)), up))), down)
+    return scaled_mm(fast, Operand(*second(scaled_mm(fast, Operand(*first(x)), up))), down)

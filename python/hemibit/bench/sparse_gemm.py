@@ -1,5 +1,6 @@
 """The `sparse` suite: products with a 2:4 operand, beside cuSPARSELt and beside dense FP8."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +32,7 @@ class Row:
     """What a baseline refused is None."""
 
     sparse: str
+    accumulation: str
     fast_accum: bool
     n: int
     k: int
@@ -85,17 +87,16 @@ class _Case:
 
 def run(
     sides: Sequence[Side],
-    fast: bool,
+    accumulations: Sequence[str],
     shapes: Sequence[Shape],
     tokens: Sequence[int],
     device: torch.device,
     progress: Progress,
 ) -> Iterator[Row]:
-    for side in sides:
-        for shape in shapes:
-            progress(f"Timing sparse {side} at {shape[0]}x{shape[1]}")
-            for m in tokens:
-                yield _measure(_Case.random(side, fast, shape, m, device))
+    for accumulation, side, shape in itertools.product(accumulations, sides, shapes):
+        progress(f"Timing sparse {side} at {shape[0]}x{shape[1]}, {accumulation}")
+        for m in tokens:
+            yield _measure(_Case.random(side, accumulation == "fast", shape, m, device))
 
 
 def profile(side: Side, fast: bool, shape: Shape, m: int, device: torch.device) -> str:
@@ -139,6 +140,7 @@ def _measure(case: _Case) -> Row:
     (m, k), n = x.codes.shape, len(w.codes)
     return Row(
         sparse=case.side,
+        accumulation="fast" if case.fast else "accurate",
         fast_accum=case.fast,
         n=n,
         k=k,

@@ -20,7 +20,7 @@ from hemibit.recipes import as_recipe
 
 
 def command(
-    recipes: options.Recipes = "fp6,fp8,fp6-a8,fp8-sparse",
+    recipes: options.Recipes = "fp6,fp8,fp6-a8,fp8-sparse,fp8-sparse-fast",
     models: Annotated[
         str | None,
         typer.Option(

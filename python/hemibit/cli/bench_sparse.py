@@ -22,6 +22,8 @@ from hemibit.cli.output import (
 )
 from hemibit.cli.suite import Suite, fail_if_wrong
 
+_ACCUMULATIONS = ("accurate", "fast")
+
 
 def compress_command(
     shapes: Annotated[
@@ -58,9 +60,8 @@ def sparse_command(
     tokens: Annotated[
         str | None, typer.Option(metavar="M,M", help="Default: 16,32 .. 4096 on a GPU, 1,16,256 on a CPU.")
     ] = None,
-    accurate: Annotated[
-        bool, typer.Option("--accurate", help="Accumulate accurately, and not fast.")
-    ] = False,
+    accumulations: Annotated[str | None, typer.Option(metavar="A,B", help="Default: accurate,fast.")] = None,
+    accurate: Annotated[bool, typer.Option("--accurate", help="Short for --accumulations accurate.")] = False,
     device: options.Device = None,
     as_json: options.Json = False,
     outfile: options.Outfile = None,
@@ -69,6 +70,14 @@ def sparse_command(
     """Time 2:4 FP8 products beside cuSPARSELt and dense FP8."""
     suite = Suite.start("sparse", device, as_json, outfile, profile)
     kind = suite.device.type
+    if accurate and accumulations is not None:
+        raise typer.BadParameter(
+            "it is short for --accumulations accurate; give only one", param_hint="--accurate"
+        )
+    default = "accurate" if accurate else "accurate,fast"
+    modes = parse_list(
+        "--accumulations", default if accumulations is None else accumulations, one_of(_ACCUMULATIONS)
+    )
     named = parse_list("--operands", operands, one_of(sparse_gemm.SIDES))
     sides = [side for side in sparse_gemm.SIDES if side in named]
     shape_list = (
@@ -77,10 +86,10 @@ def sparse_command(
     token_list = sparse_gemm.TOKENS[kind] if tokens is None else parse_list("--tokens", tokens, as_count)
     if profile:
         (n, k), m = shape_list[0], token_list[0]
-        kernel = sparse_gemm.profile(sides[0], not accurate, (n, k), m, suite.device)
-        suite.report_profiled(f"sparse {sides[0]}, {n}x{k}, M = {m}, kernel {kernel}")
+        kernel = sparse_gemm.profile(sides[0], modes[0] == "fast", (n, k), m, suite.device)
+        suite.report_profiled(f"sparse {sides[0]}, {modes[0]}, {n}x{k}, M = {m}, kernel {kernel}")
         return
-    rows = list(sparse_gemm.run(sides, not accurate, shape_list, token_list, suite.device, progress_lines()))
+    rows = list(sparse_gemm.run(sides, modes, shape_list, token_list, suite.device, progress_lines()))
     suite.report(rows, _print_sparse)
     fail_if_wrong(rows)
 
@@ -96,6 +105,9 @@ def ffn_command(
     tokens: Annotated[
         str | None, typer.Option(metavar="M,M", help="Default: 64,128 .. 4096 on a GPU, 16,256 on a CPU.")
     ] = None,
+    accumulations: Annotated[
+        str, typer.Option(metavar="A,B", help="Of every FP8 variant.")
+    ] = "accurate,fast",
     device: options.Device = None,
     as_json: options.Json = False,
     outfile: options.Outfile = None,
@@ -105,15 +117,17 @@ def ffn_command(
     suite = Suite.start("ffn", device, as_json, outfile, profile)
     kind = suite.device.type
     names = parse_list("--variants", variants, one_of(ffn.RECIPES))
+    modes = parse_list("--accumulations", accumulations, one_of(_ACCUMULATIONS))
     shape = ffn.SIZES[kind] if sizes is None else parse_one("--sizes", sizes, as_matrix_shape)
     token_list = ffn.TOKENS[kind] if tokens is None else parse_list("--tokens", tokens, as_count)
     if profile:
-        kernels = ffn.profile(names[0], shape, token_list[0], suite.device)
+        kernels = ffn.profile(names[0], modes[0] == "fast", shape, token_list[0], suite.device)
         suite.report_profiled(
-            f"{names[0]} block, {shape[0]}x{shape[1]}, M = {token_list[0]}, kernels {kernels}"
+            f"{names[0]} block, {modes[0]}, {shape[0]}x{shape[1]}, M = {token_list[0]}, kernels {kernels}"
         )
         return
-    rows = list(ffn.run(names, shape, token_list, suite.device, progress_lines()))
+    progress = progress_lines()
+    rows = [row for mode in modes for row in ffn.run(names, mode, shape, token_list, suite.device, progress)]
     suite.report(rows, _print_ffn)
     fail_if_wrong(rows)
 
@@ -163,23 +177,27 @@ def _print_compress(rows: Sequence[compress.Row]) -> None:
 
 
 def _print_sparse(rows: Sequence[sparse_gemm.Row]) -> None:
-    for title, group in groupby(rows, lambda row: f"GEMM only, sparse {row.sparse}, {row.n}x{row.k}"):
+    for title, group in groupby(
+        rows, lambda row: f"GEMM only, sparse {row.sparse}, {row.n}x{row.k}, {row.accumulation}"
+    ):
         print_table(title, _SPARSE, group)
     print_text()
     print_text(
         "Times are medians in microseconds. cuSPARSELt runs the best algorithm of its search, without "
-        "scales; a dash marks a case that it refuses. over dense: beside the faster of hemibit's and "
-        "PyTorch's dense FP8. Errors are relative to float64."
+        "scales, and has no choice of accumulation; a dash marks a case that it refuses. over dense: beside "
+        "the faster of hemibit's and PyTorch's dense FP8, in the same accumulation. Errors are relative to float64."
     )
 
 
 def _print_ffn(rows: Sequence[ffn.Row]) -> None:
-    for title, group in groupby(rows, lambda row: f"{row.features}x{row.hidden}, {row.m} tokens"):
+    for title, group in groupby(
+        rows, lambda row: f"{row.features}x{row.hidden}, {row.m} tokens, {row.accumulation}"
+    ):
         print_table(title, _FFN, group)
     print_text()
     print_text(
         f"Times are medians in microseconds, and the speed-up is over {ffn.BASELINE}: row-wise _scaled_mm "
-        "after quantizers that are compiled on a GPU. Every FP8 variant accumulates fast. The weights are "
-        "random, so sparsity costs far more error than in a model trained for it. ok: within "
+        "after quantizers that are compiled on a GPU. Every FP8 variant accumulates as the title says. The "
+        "weights are random, so sparsity costs far more error than in a model trained for it. ok: within "
         f"{ffn.TOLERANCE:.0%} of the documented arithmetic."
     )

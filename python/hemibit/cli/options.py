@@ -15,9 +15,9 @@ from hemibit.table_recipes import AnyRecipe, as_any_recipe
 Item = TypeVar("Item")
 
 RECIPES_HELP: Final = (
-    "Weights only: fp6, fp8-a16, or any eXmY of 3 to 8 bits. With FP8 activations: fp8 or fp6-a8, "
-    "to which -fast adds fast accumulation and -invariant adds batch invariance. "
-    "With 2:4 sparsity: fp8-sparse or fp8-sparse-act."
+    "Weights only: fp6, fp8-a16, or any eXmY of 3 to 8 bits. With FP8 activations: fp8, fp6-a8, "
+    "or with 2:4 sparsity fp8-sparse and fp8-sparse-act. These accumulate accurately; "
+    "the suffix -fast asks for fast accumulation, and -invariant for batch invariance."
 )
 Recipes = Annotated[str, typer.Option("--recipes", metavar="A,B", help=RECIPES_HELP)]
 Eager = Annotated[bool, typer.Option("--eager", help="On a GPU, add wall times beside nn.Linear.")]

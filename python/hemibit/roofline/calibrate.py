@@ -21,11 +21,11 @@ SHAPES: Final = (
     Shape(16384, 6144, 12288),
     Shape(14336, 7168, 28672),
 )
-RECIPES: Final = (BF16, "fp6", "fp8", "fp8-fast", "fp6-a8", "fp8-sparse")
+RECIPES: Final = (BF16, "fp6", "fp8", "fp8-fast", "fp6-a8", "fp8-sparse-fast")
 """Between them they depend on every figure."""
 
 HELD_OUT_CASES: Final = (*GENERATORS["pow2"], *GENERATORS["llama"], *GENERATORS["fpx"])
-HELD_OUT_RECIPES: Final = ("fp8", "fp6", "fp8-sparse")
+HELD_OUT_RECIPES: Final = ("fp8", "fp6", "fp8-sparse", "fp8-sparse-fast")
 
 
 def calibrate(gpu: torch.device, progress: Progress) -> tuple[Device, Measured]:

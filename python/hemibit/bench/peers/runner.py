@@ -24,7 +24,7 @@ from hemibit.recipes import Recipe
 
 # The defaults, by device type.
 TOKENS: Final = {"cuda": (1, 16, 64, 128, 256, 1024), "cpu": (1, 16)}
-RECIPES: Final = "fp6,e2m1,fp8-a16,fp8,fp8-fast,fp6-a8-fast,fp8-sparse"
+RECIPES: Final = "fp6,e2m1,fp8-a16,fp8,fp8-fast,fp6-a8-fast,fp8-sparse-fast"
 
 _PROCESS_BYTES: Final = 3 << 30
 _PROCESSES_PER_CORE: Final = 2

@@ -22,8 +22,8 @@ def obstacle(recipe: Recipe, device: torch.device) -> str | None:
         return "it has no layer with 2:4 activations"
     if recipe.batch_invariant:
         return "it has no batch-invariant mode"
-    if isinstance(recipe, SparseFP8) and recipe.name != "fp8-sparse":
-        return "its 2:4 layer is compared with fp8-sparse alone"
+    if isinstance(recipe, SparseFP8) and recipe.name != "fp8-sparse-fast":
+        return "its 2:4 layer accumulates fast, so it is compared with fp8-sparse-fast alone"
     if recipe.fp8_activations and device.type != "cuda":
         return "its FP8 activations need a GPU"
     return None
