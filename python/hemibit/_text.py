@@ -1,6 +1,30 @@
-"""Text for people."""
+"""Text for people, and the text files that they write."""
 
 from collections.abc import Collection
+from pathlib import Path
+from typing import Final
+
+MAX_BYTES: Final = 1 << 20
+
+
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    """A UTF-8 file, without its byte-order mark or outer blank space, and with `\\n` for every line end."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise ValueError(f"{path} is over the limit of {max_bytes >> 20} MiB; pass a smaller file")
+        text = data.decode("utf-8-sig")
+    except OSError as error:
+        raise OSError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path} is not valid UTF-8 at line {line}; save it as UTF-8") from error
+    if "\0" in text:
+        raise ValueError(f"{path} holds NUL bytes, so it is not plain text; save it as UTF-8")
+    if not text.strip():
+        raise ValueError(f"{path} holds no text")
+    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
 def printable(text: str) -> str:

@@ -222,7 +222,7 @@ def test_bench_decode(run_json):
 
 def test_compare_a_folder_on_a_text_longer_than_its_context(run_json, folder, tmp_path):
     text = tmp_path / "text.txt"
-    text.write_text("0123456789" * 20, encoding="utf-16")
+    text.write_text("0123456789" * 20, encoding="utf-8-sig")
     result = run_json(*COMPARE, folder, "--text", text, "--recipes", "fp8-a16, E2M1,e2m1")
     original, fp8, e2m1 = result["variants"]
     assert result["workload"]["text_tokens"] == 199

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from transformers import AutoConfig
 
 import hemibit as hb
+from hemibit._text import MAX_BYTES, read_text
 from hemibit.bench import shapes
 from hemibit.compare import sources
 from hemibit.compare.comparison import compare
 from hemibit.compare.quality import Evaluator, split_windows
-from hemibit.compare.text import MAX_BYTES, read_text
 
 CPU = torch.device("cpu")
 TEXT = "Le marché ouvre.\n\nA second line."
@@ -25,13 +25,10 @@ def quiet(_):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("mark", "encoding"),
-    [("", "utf-8"), *(("\ufeff", e) for e in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"))],
-)
-def test_a_text_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, line_end):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
     path = tmp_path / "text"
-    path.write_bytes(f"{mark}{TEXT}\n".replace("\n", line_end).encode(encoding))
+    path.write_bytes(f"{TEXT}\n".replace("\n", line_end).encode(encoding))
     assert read_text(path) == TEXT
 
 
@@ -40,10 +37,10 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, li
     [
         pytest.param(b"", "no text", id="empty"),
         pytest.param(b"\xef\xbb\xbf \r\n", "no text", id="blank"),
-        pytest.param(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary", id="binary"),
-        pytest.param(TEXT.encode("utf-16-le"), "byte-order mark", id="unmarked"),
+        pytest.param(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not valid UTF-8", id="binary"),
+        pytest.param("text".encode("utf-16-le"), "NUL bytes.*save it as UTF-8", id="unmarked"),
         pytest.param("one\ncafé noir".encode("cp1252"), "not valid UTF-8 at line 2", id="cp1252"),
-        pytest.param(TEXT.encode("utf-16")[:-1], "not valid UTF-16", id="cut"),
+        pytest.param(TEXT.encode("utf-16"), "line 1; save it as UTF-8", id="utf-16"),
         pytest.param(b"a" * (MAX_BYTES + 1), "limit of 1 MiB", id="large"),
     ],
 )

@@ -34,7 +34,7 @@ def test_saving_keeps_everything(tmp_path):
     assert Plan.load(str(path)) == {"größe": hb.FPx(2, 1)}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_plan_saved_on_windows_reads_the_same(tmp_path, encoding):
     path = tmp_path / "plan.json"
     path.write_text(

@@ -199,7 +199,7 @@ def test_sizes_have_units():
 
 def test_the_command_writes_a_plan(run, run_json, refusal, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     words = ("plan", folder, "--max-kl", 1e-4, "--tokens", 16, "--text", "text.txt", "--device", "a100")
     status, out, err = run(*words)
     assert status == 0, err

@@ -103,7 +103,7 @@ def test_torchaos_generators(vectors):
         assert [list(case.shape) for case in GENERATORS[name]] == shapes.tolist()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_version_1_device_file(tmp_path, encoding):
     path = tmp_path / "card.toml"
     path.write_text(V1.read_text(), encoding=encoding, newline="\r\n")

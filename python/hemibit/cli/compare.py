@@ -6,7 +6,7 @@ from typing import Annotated, Final
 
 import typer
 
-from hemibit._text import format_bytes, printable
+from hemibit._text import MAX_BYTES, format_bytes, printable, read_text
 from hemibit.bench.machine import select_device
 from hemibit.bench.shapes import SHAPES, as_shape
 from hemibit.cli import models, options
@@ -25,7 +25,7 @@ from hemibit.cli.output import (
 from hemibit.compare import sources
 from hemibit.compare.comparison import Comparison, Conversion, NamedPlan, Variant, compare
 from hemibit.compare.quality import Quality
-from hemibit.compare.text import MAX_BYTES, bundled_text, read_text
+from hemibit.compare.text import bundled_text
 from hemibit.integrations.transformers.hub import Location
 from hemibit.planning.plan import Plan
 from hemibit.table_recipes import AnyRecipe

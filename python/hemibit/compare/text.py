@@ -1,10 +1,8 @@
-"""The sample text on which quality is measured: the bundled one, or a user's file."""
+"""The sample text on which quality is measured, unless the user gives one."""
 
 from importlib.resources import as_file, files
 
-from hemibit._text_file import MAX_BYTES, read_text
-
-__all__ = ["MAX_BYTES", "bundled_text", "read_text"]
+from hemibit._text import read_text
 
 
 def bundled_text() -> str:

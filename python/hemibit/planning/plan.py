@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, Final, Self, TypeVar
 
 from hemibit._atomic import new_file
-from hemibit._text import format_bytes
-from hemibit._text_file import read_text
+from hemibit._text import format_bytes, read_text
 from hemibit.recipes import Recipe, SparseFP8, as_recipe
 
 ORIGINAL: Final = "original"

@@ -13,8 +13,7 @@ from typing import Any, Final, NamedTuple, Self, TypeAlias
 import torch
 
 from hemibit._atomic import new_file
-from hemibit._text import printable
-from hemibit._text_file import read_text
+from hemibit._text import printable, read_text
 from hemibit.ops.native import ops
 
 ORIGINS: Final = ("datasheet", "measured", "assumed")
