@@ -25,10 +25,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 import hemibit as hb
 from hemibit import cli
-from hemibit.bench import shapes
 from hemibit.checkpoint import files
 from hemibit.checkpoint.reader import open_checkpoint
 from hemibit.integrations.transformers import folder as _  # noqa: F401, so that no step is charged for importing it
+from hemibit.measure import shapes
 
 # Layers and vocabulary. The first two differ tenfold, and the last has the real model's 1 GB tables.
 MODELS = {"small": (1, 1024), "large": (10, 10240), "wide": (4, 128256)}

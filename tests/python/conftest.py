@@ -10,8 +10,8 @@ import torch
 
 import hemibit as hb
 from hemibit import kernels
-from hemibit.bench import shapes
 from hemibit.cli import main
+from hemibit.measure import shapes
 
 VECTORS = Path(
     os.environ.get("HEMIBIT_VECTORS") or Path(__file__).resolve().parents[3] / "shared" / "vectors"

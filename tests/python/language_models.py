@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from hemibit.bench import shapes
+from hemibit.measure import shapes
 
 TOKENS = torch.tensor([[5, 9, 2, 77, 31]])
 _COMMON = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2, "vocab_size": 256}

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import hemibit as hb
-from hemibit.bench import floor, fp8_gemm, fp8_quantizer, fp8_summary, fpx, machine, timer
+from hemibit.bench import floor, fp8_gemm, fp8_quantizer, fp8_summary, fpx
 from hemibit.bench.accuracy import reference_linear, relative_error
+from hemibit.measure import machine, timer
 from hemibit.recipes import as_recipe
 
 CPU = torch.device("cpu")

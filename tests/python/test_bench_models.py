@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import hemibit as hb
-from hemibit.bench import models, shapes, timer
+from hemibit.bench import models
 from hemibit.bench.model_layers import layer_shapes
+from hemibit.measure import shapes, timer
 from hemibit.roofline.cases import of_model
 
 SMALL = ("bench", "models", "--device", "cpu", "--shapes", "40x64")

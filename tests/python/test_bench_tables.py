@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from hemibit import hfp8, rowwise
-from hemibit.bench import codecs, mixdim, timer
+from hemibit.bench import codecs, mixdim
 from hemibit.bench import rowwise as suite
 from hemibit.bench.rowwise_summary import summarize
+from hemibit.measure import timer
 
 CPU = torch.device("cpu")
 QUICK = ("--iters", 1, "--warmup_runs", 0, "--flush-gpu-cache-size-mb", 0)

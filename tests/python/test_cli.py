@@ -16,9 +16,11 @@ from huggingface_hub import constants as hub_constants
 from safetensors.torch import load_file, save_file
 
 import hemibit as hb
-from hemibit.bench import decode, fp8_operands, fpx, layers, machine
-from hemibit.cli import app, bench, output
-from hemibit.cli.csv_file import write_csv
+from hemibit.bench import fp8_operands, fpx, layers
+from hemibit.cli import app, bench
+from hemibit.console import output
+from hemibit.console.csv_file import write_csv
+from hemibit.measure import decoding, machine
 
 SMALL_FPX = ("bench", "fpx", "--device", "cpu", "--shapes", "64x128", "--tokens", "1,3", "--dtypes", "bf16")
 SMALL_FP8 = ("bench", "fp8", "--device", "cpu", "--shapes", "64x128", "--quantizer-shapes", "8x64")
@@ -204,8 +206,8 @@ def test_a_wrong_product_fails_the_run(run, monkeypatch):
 
 def test_compare_wraps_lists_of_kernels_for_its_default_recipes(run, monkeypatch):
     names = ["sm90_wgmma_128x128", "sm90_wgmma_128x256_multicast", "sm90_wgmma_64x16_splitk"]
-    monkeypatch.setattr(decode, "kernels_used", lambda *_: ", ".join(names))
-    monkeypatch.setattr(decode, "STEPS", 2)
+    monkeypatch.setattr(decoding, "kernels_used", lambda *_: ", ".join(names))
+    monkeypatch.setattr(decoding, "STEPS", 2)
     status, out, _ = run(*COMPARE, "--shape", "tiny")
     assert status == 0
     assert {"fp8", "fp8-a16", "fp6", "fp6-a8", "e2m2"} <= set(out.split())

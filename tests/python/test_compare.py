@@ -11,10 +11,10 @@ from transformers import AutoConfig
 
 import hemibit as hb
 from hemibit._text import MAX_BYTES, read_text
-from hemibit.bench import shapes
 from hemibit.compare import sources
 from hemibit.compare.comparison import compare
-from hemibit.compare.quality import Evaluator, split_windows
+from hemibit.measure import shapes
+from hemibit.measure.quality import Evaluator, split_windows
 
 CPU = torch.device("cpu")
 TEXT = "Le marché ouvre.\n\nA second line."

@@ -23,7 +23,8 @@ from safetensors.torch import save_file
 import hemibit as hb
 from hemibit import parallel
 from hemibit.checkpoint import manifest
-from hemibit.cli import app, main, output
+from hemibit.cli import app, main
+from hemibit.console import output
 
 PROGRAM = typer.main.get_command(app)
 HUB_MODEL = re.compile(r"\b(?:HuggingFaceTB|openai-community)/[\w.-]+")

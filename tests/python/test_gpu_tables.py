@@ -9,7 +9,7 @@ from test_rowwise import every_codec
 
 import hemibit as hb
 from hemibit import rowwise
-from hemibit.bench import timer
+from hemibit.measure import timer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120, method="thread")]
 

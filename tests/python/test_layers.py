@@ -18,10 +18,12 @@ PYTHON_LAYERS = (
     {"quantize"},
     {"checkpoint"},
     {"integrations", "parallel", "table_files"},
-    {"bench"},
+    {"measure"},
     {"compare", "roofline"},
     {"planning"},
     {"__init__"},
+    {"console"},
+    {"bench"},
     {"cli"},
     {"__main__"},
 )

@@ -11,10 +11,10 @@ from transformers import AutoConfig
 
 import hemibit as hb
 from hemibit import plan
-from hemibit.bench import shapes
 from hemibit.cli.plan import as_bytes
-from hemibit.compare.quality import Evaluator
-from hemibit.compare.text import bundled_text
+from hemibit.measure import shapes
+from hemibit.measure.quality import Evaluator
+from hemibit.measure.text import bundled_text
 from hemibit.planning.search import Cost, Search
 from hemibit.planning.sensitivity import sensitivities
 from hemibit.recipes import as_recipe

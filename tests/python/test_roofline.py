@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 import hemibit as hb
 from hemibit import roofline
-from hemibit.bench import timer
 from hemibit.cli import roofline as command
+from hemibit.measure import timer
 from hemibit.roofline import Device, calibrate, estimate, find_device
 from hemibit.roofline.cases import GENERATORS
 from hemibit.roofline.devices import Figure

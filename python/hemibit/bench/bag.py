@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hemibit import rowwise
-from hemibit.bench import codecs, timer
+from hemibit.bench import codecs
 from hemibit.bench.accuracy import TOLERANCE
-from hemibit.bench.machine import Progress, require_memory
 from hemibit.bench.rowwise import Shape, spread_indices
-from hemibit.bench.timer import Call, Method
+from hemibit.measure import timer
+from hemibit.measure.machine import Progress, require_memory
+from hemibit.measure.timer import Call, Method
 
 _CHECKED_VALUES: Final = 1 << 22
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from hemibit import sparse
-from hemibit.bench import floor, timer
+from hemibit.bench import floor
 from hemibit.bench.layers import Shape
-from hemibit.bench.machine import Progress, require_memory
+from hemibit.measure import timer
+from hemibit.measure.machine import Progress, require_memory
 
 SHAPES: Final = {"cuda": ((2048, 8192), (4096, 8192), (8192, 8192)), "cpu": ((2048, 2048),)}
 

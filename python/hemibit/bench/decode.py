@@ -1,24 +1,27 @@
-"""The `decode` suite: a whole model's tokens a second at batch 1. `hemibit compare` shares its code."""
+"""The `decode` suite: a whole model's tokens a second at batch 1."""
 
-import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from hemibit.bench import shapes, timer
-from hemibit.bench.decoder import DecodeMode, choose_mode, make_decoder
-from hemibit.bench.machine import DTYPE_NAMES, Progress
-from hemibit.nn.linear import Linear
+from hemibit.measure import shapes, timer
+from hemibit.measure.decoding import (
+    PROMPT_TOKENS,
+    STEPS,
+    DecodeMode,
+    choose_mode,
+    kernels_used,
+    make_decoder,
+    random_tokens,
+    release_models,
+    time_decoding,
+)
+from hemibit.measure.machine import DTYPE_NAMES, Progress
+from hemibit.planning.plan import ORIGINAL
 from hemibit.quantize.convert import quantize_
 from hemibit.recipes import Recipe
-
-ORIGINAL: Final = "original"
-PROMPT_TOKENS: Final = 16
-STEPS: Final = 32
-ROUNDS: Final = 3
 
 
 @dataclass(frozen=True)
@@ -80,29 +83,6 @@ def profile(
     decoder.restart()
     timer.profile_launch(decoder.step)
     return kernels_used(model, 1)
-
-
-def time_decoding(model: Any, prompt: Tensor, steps: int, mode: DecodeMode) -> tuple[timer.Timing, list[int]]:
-    """The time of a step, and the tokens that the timed steps produced."""
-    decoder = make_decoder(model, prompt, steps, mode)
-    return decoder.time_step(ROUNDS), decoder.tokens()
-
-
-def random_tokens(model: Any, count: int) -> Tensor:
-    vocabulary = model.get_input_embeddings().num_embeddings
-    return torch.randint(vocabulary, (1, count), generator=torch.Generator().manual_seed(0)).to(model.device)
-
-
-def kernels_used(model: nn.Module, m: int) -> str:
-    """The kernels that the model's quantized layers run for `m` tokens."""
-    names = {layer.kernel_for(m) for layer in model.modules() if isinstance(layer, Linear)}
-    return ", ".join(sorted(names)) or "PyTorch"
-
-
-def release_models() -> None:
-    """Frees the models that only the compiler's caches or reference cycles still hold."""
-    torch.compiler.reset()
-    gc.collect()
 
 
 def _build(shape: str, recipe: Recipe | None, dtype: torch.dtype, device: torch.device) -> Any:

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hemibit import fp8, sparse
-from hemibit.bench import timer
 from hemibit.bench.accuracy import reference_linear
 from hemibit.bench.fp8_operands import Operand, rotation_times, sample_of, scaled_mm
 from hemibit.bench.layers import Shape
-from hemibit.bench.machine import Progress, require_memory
+from hemibit.measure import timer
+from hemibit.measure.machine import Progress, require_memory
 from hemibit.nn.mlp import SquaredReLUMLP
 from hemibit.recipes import FP8, Recipe, SparseActivationFP8, SparseFP8
 

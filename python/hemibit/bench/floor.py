@@ -9,7 +9,7 @@ from typing import Final
 import torch
 from torch import Tensor
 
-from hemibit.bench.timer import Call, Method, Timing, cold_copies, cpu_times, graph_time
+from hemibit.measure.timer import Call, Method, Timing, cold_copies, cpu_times, graph_time
 
 _BLOCKS_AND_WARPS: Final = ((2048, 4), (8192, 8), (16384, 16))
 # A graph may give the driver's copy to a copy engine. Negating moves the same bytes in a kernel.

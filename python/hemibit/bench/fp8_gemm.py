@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from hemibit import fp8
-from hemibit.bench import timer
 from hemibit.bench.accuracy import fp8_tolerance
 from hemibit.bench.fp8_operands import Check, Operand, Product, rotation_times, scaled_mm
 from hemibit.bench.layers import Shape
-from hemibit.bench.machine import Progress, require_memory
-from hemibit.bench.timer import Call, Timing
+from hemibit.measure import timer
+from hemibit.measure.machine import Progress, require_memory
+from hemibit.measure.timer import Call, Timing
 
 ACCUMULATIONS: Final = {
     "accurate": {"fast_accum": False, "batch_invariant": False},

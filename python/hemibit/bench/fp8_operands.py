@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from hemibit import fp8
-from hemibit.bench import timer
 from hemibit.bench.accuracy import reference_linear, relative_error
-from hemibit.bench.timer import Call, Timing
+from hemibit.measure import timer
+from hemibit.measure.timer import Call, Timing
 
 _CHECKED_TOKENS: Final = 64
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hemibit import fp8
-from hemibit.bench import floor, timer
-from hemibit.bench.machine import Progress, require_memory
+from hemibit.bench import floor
+from hemibit.measure import timer
+from hemibit.measure.machine import Progress, require_memory
 
 
 @dataclass(frozen=True)

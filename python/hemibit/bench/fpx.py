@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hemibit.bench import floor, timer
+from hemibit.bench import floor
 from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer, require_room
-from hemibit.bench.machine import DTYPE_NAMES, Progress
-from hemibit.bench.timer import Call, Timing
+from hemibit.measure import timer
+from hemibit.measure.machine import DTYPE_NAMES, Progress
+from hemibit.measure.timer import Call, Timing
 from hemibit.nn.linear import Linear
 from hemibit.recipes import Recipe
 

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hemibit.bench import timer
 from hemibit.bench.accuracy import layer_tolerance, multiplied_input, reference_linear, relative_error
-from hemibit.bench.machine import require_memory
-from hemibit.bench.timer import Call
+from hemibit.measure import timer
+from hemibit.measure.machine import require_memory
+from hemibit.measure.timer import Call
 from hemibit.nn.linear import Linear
 from hemibit.nn.weight import QuantizedWeight
 from hemibit.recipes import Recipe

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from hemibit import rowwise
-from hemibit.bench import codecs, floor, timer
+from hemibit.bench import codecs, floor
 from hemibit.bench.codecs import FBGEMM_DTYPES, Function
-from hemibit.bench.machine import DTYPE_NAMES, Progress, require_memory
 from hemibit.bench.rowwise import Row, make_row
-from hemibit.bench.timer import Method
+from hemibit.measure import timer
+from hemibit.measure.machine import DTYPE_NAMES, Progress, require_memory
+from hemibit.measure.timer import Method
 
 _DIM_UNIT = 8
 

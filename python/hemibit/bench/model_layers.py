@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from hemibit.bench import shapes
 from hemibit.bench.layers import Shape
+from hemibit.measure import shapes
 
 MODELS: Final = (*shapes.SHAPES, "gpt2")
 

@@ -12,10 +12,10 @@ from typing import Final, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from hemibit.bench import timer
 from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer, require_room
-from hemibit.bench.machine import DTYPE_NAMES, Progress
-from hemibit.bench.timer import Call, Timing
+from hemibit.measure import timer
+from hemibit.measure.machine import DTYPE_NAMES, Progress
+from hemibit.measure.timer import Call, Timing
 from hemibit.nn.weight import QuantizedWeight
 from hemibit.recipes import Recipe
 

@@ -9,11 +9,12 @@ from typing import Final, TypeAlias
 import torch
 from torch import Tensor
 
-from hemibit.bench import codecs, floor, timer
+from hemibit.bench import codecs, floor
 from hemibit.bench.codecs import CODECS, Codec, Function, Pair
-from hemibit.bench.machine import DTYPE_NAMES, DTYPES, Progress, require_memory
-from hemibit.bench.timer import Method, Timing
 from hemibit.kernels import limit_kernels
+from hemibit.measure import timer
+from hemibit.measure.machine import DTYPE_NAMES, DTYPES, Progress, require_memory
+from hemibit.measure.timer import Method, Timing
 
 Shape: TypeAlias = tuple[int, int]
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from hemibit import fp8, sparse
-from hemibit.bench import timer
 from hemibit.bench.accuracy import fp8_tolerance, relative_error
 from hemibit.bench.fp8_operands import Check, Operand, rotation_times, scaled_mm
 from hemibit.bench.layers import Shape
-from hemibit.bench.machine import Progress, require_memory
-from hemibit.bench.timer import Call
+from hemibit.measure import timer
+from hemibit.measure.machine import Progress, require_memory
+from hemibit.measure.timer import Call
 
 Side: TypeAlias = Literal["weights", "activations"]
 

@@ -13,7 +13,7 @@ import torch
 import typer
 
 from hemibit.cli import bench, compare, convert, generate, info, plan, roofline, table
-from hemibit.cli.output import note
+from hemibit.console.output import note
 
 app = typer.Typer(
     help="Linear layers in fewer bits: see what a model gains and what it loses.",

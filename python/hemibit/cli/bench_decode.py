@@ -8,12 +8,12 @@ import typer
 from hemibit._text import format_bytes
 from hemibit.bench import decode
 from hemibit.bench.decode import Row
-from hemibit.bench.machine import DTYPE_NAMES
-from hemibit.bench.shapes import SHAPES, as_shape, default_dtype
-from hemibit.cli import models, options
-from hemibit.cli.options import as_dtype, parse_list, parse_one
-from hemibit.cli.output import Column, figure, kernels_column, print_table, progress_lines, ratio
 from hemibit.cli.suite import Suite
+from hemibit.console import models, options
+from hemibit.console.options import as_dtype, parse_list, parse_one
+from hemibit.console.output import Column, figure, kernels_column, print_table, progress_lines, ratio
+from hemibit.measure.machine import DTYPE_NAMES
+from hemibit.measure.shapes import SHAPES, as_shape, default_dtype
 from hemibit.recipes import as_recipe
 
 _DEFAULT_SHAPES = {"cuda": "llama-3-8b", "cpu": "llama-3.2-1b"}

@@ -12,9 +12,11 @@ import typer
 from hemibit.bench import fp8_gemm, fp8_quantizer, fp8_summary, fpx
 from hemibit.bench.fp8_summary import Summary
 from hemibit.bench.layers import Shape
-from hemibit.cli import bench_fpx, options
-from hemibit.cli.options import as_count, as_matrix_shape, one_of, parse_list
-from hemibit.cli.output import (
+from hemibit.cli import bench_fpx
+from hemibit.cli.suite import Suite, fail_if_wrong
+from hemibit.console import options
+from hemibit.console.options import as_count, as_matrix_shape, one_of, parse_list
+from hemibit.console.output import (
     Column,
     figure,
     percent,
@@ -24,7 +26,6 @@ from hemibit.cli.output import (
     ratio,
     verdict,
 )
-from hemibit.cli.suite import Suite, fail_if_wrong
 from hemibit.recipes import as_recipe
 
 # The defaults, by device type.

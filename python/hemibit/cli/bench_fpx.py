@@ -11,11 +11,11 @@ import typer
 from hemibit.bench import fpx
 from hemibit.bench.fpx import Row
 from hemibit.bench.layers import Shape
-from hemibit.bench.machine import DTYPE_NAMES
-from hemibit.cli import options
-from hemibit.cli.options import as_count, as_dtype, as_matrix_shape, parse_list
-from hemibit.cli.output import Column, figure, print_table, print_text, progress_lines, ratio, verdict
 from hemibit.cli.suite import Suite, fail_if_wrong
+from hemibit.console import options
+from hemibit.console.options import as_count, as_dtype, as_matrix_shape, parse_list
+from hemibit.console.output import Column, figure, print_table, print_text, progress_lines, ratio, verdict
+from hemibit.measure.machine import DTYPE_NAMES
 from hemibit.recipes import Recipe, as_recipe
 
 Shapes = Annotated[

@@ -10,12 +10,12 @@ import typer
 from hemibit.bench import models as sweep
 from hemibit.bench.model_layers import MODELS, layer_shapes
 from hemibit.bench.models import CLIFF_SAVING, LARGE_WEIGHTS, LEAST_SPEEDUP, Row
-from hemibit.bench.shapes import default_dtype
-from hemibit.cli import options
 from hemibit.cli.bench_fpx import profile_layer
-from hemibit.cli.options import as_count, as_matrix_shape, one_of, parse_list
-from hemibit.cli.output import Column, figure, percent, print_table, print_text, progress_lines, ratio
 from hemibit.cli.suite import Suite, fail_if_wrong
+from hemibit.console import options
+from hemibit.console.options import as_count, as_matrix_shape, one_of, parse_list
+from hemibit.console.output import Column, figure, percent, print_table, print_text, progress_lines, ratio
+from hemibit.measure.shapes import default_dtype
 from hemibit.recipes import as_recipe
 
 

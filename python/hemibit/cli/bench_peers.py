@@ -11,10 +11,11 @@ import typer
 from hemibit.bench import fpx
 from hemibit.bench.peers import PEERS, runner
 from hemibit.bench.peers.trial import Row
-from hemibit.cli import options
 from hemibit.cli.bench_fpx import Shapes, print_between_table
-from hemibit.cli.options import as_count, as_matrix_shape, one_of, parse_list
-from hemibit.cli.output import (
+from hemibit.cli.suite import Suite, fail_if_wrong
+from hemibit.console import options
+from hemibit.console.options import as_count, as_matrix_shape, one_of, parse_list
+from hemibit.console.output import (
     Column,
     figure,
     percent,
@@ -24,7 +25,6 @@ from hemibit.cli.output import (
     ratio,
     verdict,
 )
-from hemibit.cli.suite import Suite, fail_if_wrong
 from hemibit.recipes import as_recipe
 
 

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from hemibit.bench import compress, ffn, sparse_gemm
-from hemibit.cli import options
-from hemibit.cli.options import as_count, as_matrix_shape, one_of, parse_list, parse_one
-from hemibit.cli.output import (
+from hemibit.cli.suite import Suite, fail_if_wrong
+from hemibit.console import options
+from hemibit.console.options import as_count, as_matrix_shape, one_of, parse_list, parse_one
+from hemibit.console.output import (
     Column,
     figure,
     kernels_column,
@@ -20,7 +21,6 @@ from hemibit.cli.output import (
     ratio,
     verdict,
 )
-from hemibit.cli.suite import Suite, fail_if_wrong
 
 _ACCUMULATIONS = ("accurate", "fast")
 

@@ -9,14 +9,15 @@ from typing import Annotated, Any, Final
 import torch
 import typer
 
-from hemibit.bench import bag, mixdim, rowwise, timer
+from hemibit.bench import bag, mixdim, rowwise
 from hemibit.bench.codecs import CODECS
-from hemibit.bench.machine import DTYPE_NAMES
 from hemibit.bench.rowwise import DIRECTIONS, SHAPE_SETS, Row, Shape
 from hemibit.bench.rowwise_summary import Summary, summarize
-from hemibit.cli import options
-from hemibit.cli.options import as_dtype, as_matrix_shape, one_of, parse_list
-from hemibit.cli.output import (
+from hemibit.cli.suite import Suite, fail_if_wrong
+from hemibit.cli.table import as_bits
+from hemibit.console import options
+from hemibit.console.options import as_dtype, as_matrix_shape, one_of, parse_list
+from hemibit.console.output import (
     Column,
     figure,
     percent,
@@ -26,8 +27,8 @@ from hemibit.cli.output import (
     ratio,
     verdict,
 )
-from hemibit.cli.suite import Suite, fail_if_wrong
-from hemibit.cli.table import as_bits
+from hemibit.measure import timer
+from hemibit.measure.machine import DTYPE_NAMES
 
 _MOST: Final = 1_000_000
 

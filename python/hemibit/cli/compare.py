@@ -7,11 +7,11 @@ from typing import Annotated, Final
 import typer
 
 from hemibit._text import MAX_BYTES, format_bytes, printable, read_text
-from hemibit.bench.machine import select_device
-from hemibit.bench.shapes import SHAPES, as_shape
-from hemibit.cli import models, options
-from hemibit.cli.options import as_dtype, parse_one
-from hemibit.cli.output import (
+from hemibit.compare import sources
+from hemibit.compare.comparison import Comparison, Conversion, NamedPlan, Variant, compare
+from hemibit.console import models, options
+from hemibit.console.options import as_dtype, parse_one
+from hemibit.console.output import (
     Column,
     figure,
     kernels_column,
@@ -22,11 +22,11 @@ from hemibit.cli.output import (
     progress_lines,
     ratio,
 )
-from hemibit.compare import sources
-from hemibit.compare.comparison import Comparison, Conversion, NamedPlan, Variant, compare
-from hemibit.compare.quality import Quality
-from hemibit.compare.text import bundled_text
 from hemibit.integrations.transformers.hub import Location
+from hemibit.measure.machine import select_device
+from hemibit.measure.quality import Quality
+from hemibit.measure.shapes import SHAPES, as_shape
+from hemibit.measure.text import bundled_text
 from hemibit.planning.plan import Plan
 from hemibit.table_recipes import AnyRecipe
 

@@ -9,9 +9,9 @@ import typer
 
 from hemibit._atomic import check_new_folder
 from hemibit._text import format_bytes
-from hemibit.cli import models, options
-from hemibit.cli.output import print_json, print_text, progress_bar, progress_lines, write
 from hemibit.compare import sources
+from hemibit.console import models, options
+from hemibit.console.output import print_json, print_text, progress_bar, progress_lines, write
 
 
 class Format(StrEnum):

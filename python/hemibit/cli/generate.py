@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from hemibit._text import printable
-from hemibit.bench.machine import select_device
-from hemibit.cli import models, options
-from hemibit.cli.options import as_dtype, parse_one
-from hemibit.cli.output import figure, note, print_json, progress_lines, write
 from hemibit.compare import sources
+from hemibit.console import models, options
+from hemibit.console.options import as_dtype, parse_one
+from hemibit.console.output import figure, note, print_json, progress_lines, write
+from hemibit.measure.machine import select_device
 
 
 def command(

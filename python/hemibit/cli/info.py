@@ -1,8 +1,8 @@
 """`hemibit info`."""
 
-from hemibit.bench import inventory
-from hemibit.cli import options
-from hemibit.cli.output import print_json, print_text
+from hemibit.console import options
+from hemibit.console.output import print_json, print_text
+from hemibit.measure import inventory
 
 
 def info(as_json: options.Json = False) -> None:

@@ -11,12 +11,12 @@ import typer
 
 from hemibit._atomic import is_stream
 from hemibit._text import MAX_BYTES, format_bytes, read_text
-from hemibit.bench.machine import select_device
-from hemibit.cli import models, options
-from hemibit.cli.options import as_count, as_dtype, parse_list, parse_one
-from hemibit.cli.output import Column, figure, print_json, print_table, print_text, progress_lines, ratio
-from hemibit.cli.paths import check_outputs, printing_beside
 from hemibit.compare import sources
+from hemibit.console import models, options
+from hemibit.console.options import as_count, as_dtype, parse_list, parse_one
+from hemibit.console.output import Column, figure, print_json, print_table, print_text, progress_lines, ratio
+from hemibit.console.paths import check_outputs, printing_beside
+from hemibit.measure.machine import select_device
 from hemibit.planning.plan import Goal, Outcome, Plan
 from hemibit.planning.planner import DEFAULT_RECIPES, check_budget, plan
 from hemibit.recipes import as_recipe

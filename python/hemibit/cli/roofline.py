@@ -11,15 +11,15 @@ import torch
 import typer
 
 from hemibit._atomic import is_stream, new_file
-from hemibit.bench import shapes
-from hemibit.bench.machine import gpu_obstacle, select_device
-from hemibit.cli import models, options
-from hemibit.cli.csv_file import write_csv
-from hemibit.cli.options import as_count, one_of, parse_list, parse_one
-from hemibit.cli.output import note, print_json, progress_lines
-from hemibit.cli.paths import check_outputs, printing_beside
 from hemibit.cli.roofline_tables import print_accuracy, print_survey
 from hemibit.compare import sources
+from hemibit.console import models, options
+from hemibit.console.csv_file import write_csv
+from hemibit.console.options import as_count, one_of, parse_list, parse_one
+from hemibit.console.output import note, print_json, progress_lines
+from hemibit.console.paths import check_outputs, printing_beside
+from hemibit.measure import shapes
+from hemibit.measure.machine import gpu_obstacle, select_device
 from hemibit.roofline import calibrate, cases
 from hemibit.roofline.cases import GENERATORS, Case
 from hemibit.roofline.devices import Device, device_files, find_device

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from hemibit._text import printable
-from hemibit.cli.output import Column, figure, percent, print_table, print_text, ratio, write
+from hemibit.console.output import Column, figure, percent, print_table, print_text, ratio, write
 from hemibit.roofline.cases import Case
 from hemibit.roofline.devices import Device
 from hemibit.roofline.estimates import BF16

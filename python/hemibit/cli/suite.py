@@ -9,10 +9,10 @@ import torch
 import typer
 
 from hemibit._atomic import is_stream
-from hemibit.bench.machine import Environment, select_device
-from hemibit.cli.csv_file import write_csv
-from hemibit.cli.output import note, print_json, print_text
-from hemibit.cli.paths import check_outputs, printing_beside
+from hemibit.console.csv_file import write_csv
+from hemibit.console.output import note, print_json, print_text
+from hemibit.console.paths import check_outputs, printing_beside
+from hemibit.measure.machine import Environment, select_device
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from hemibit._text import format_bytes
-from hemibit.cli import options
-from hemibit.cli.options import as_dtype, one_of, parse_one
-from hemibit.cli.output import Column, percent, print_json, print_table, print_text, progress_bar, ratio
-from hemibit.cli.paths import check_outputs, printing_beside
+from hemibit.console import options
+from hemibit.console.options import as_dtype, one_of, parse_one
+from hemibit.console.output import Column, percent, print_json, print_table, print_text, progress_bar, ratio
+from hemibit.console.paths import check_outputs, printing_beside
 from hemibit.table_files import stream
 from hemibit.table_files.plan import Plan, make_plan
 from hemibit.table_files.stream import Outcome

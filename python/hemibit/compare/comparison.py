@@ -9,16 +9,17 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from hemibit.bench import decode, timer
-from hemibit.bench.decoder import DecodeMode, choose_mode, prefill
-from hemibit.bench.machine import DTYPE_NAMES, Environment, Progress, synchronize
-from hemibit.bench.shapes import model_bytes
 from hemibit.checkpoint.layer import main_reason, recipe_names
-from hemibit.compare.quality import Evaluator, Quality, encode, start_tokens
 from hemibit.compare.sources import Source
 from hemibit.integrations.transformers.limits import context_length
+from hemibit.measure import decoding, timer
+from hemibit.measure.decoding import DecodeMode, choose_mode, prefill
+from hemibit.measure.machine import DTYPE_NAMES, Environment, Progress, synchronize
+from hemibit.measure.quality import Evaluator, Quality, encode, start_tokens
+from hemibit.measure.shapes import model_bytes
 from hemibit.nn.linear import float_weight
 from hemibit.nn.weight import check_weight
+from hemibit.planning.plan import ORIGINAL
 from hemibit.quantize.convert import Assignment, choose, quantize_
 from hemibit.recipes import SparseFP8
 from hemibit.table_recipes import AnyRecipe
@@ -88,17 +89,17 @@ def compare(
     progress: Progress,
 ) -> Comparison:
     """A candidate is applied to the source's model, or is itself the source of a converted one."""
-    progress(f"{decode.ORIGINAL}: loading {source.name}")
+    progress(f"{ORIGINAL}: loading {source.name}")
     model = source.make()
     for candidate in candidates:
         if not isinstance(candidate, Source):
             _check(model, candidate)
     environment = Environment.of(model.device)
     trial = _Trial(model, source.tokenizer, text, mode, progress)
-    variants = [trial.measure(model, recipe_names(model) or decode.ORIGINAL, None)]
+    variants = [trial.measure(model, recipe_names(model) or ORIGINAL, None)]
     for candidate in candidates:
         del model
-        decode.release_models()
+        decoding.release_models()
         if isinstance(candidate, Source):
             progress(f"{candidate.name}: loading")
             model, conversion = candidate.make(), None
@@ -125,7 +126,7 @@ class _Trial:
         self._progress = progress
         self._evaluator: Evaluator | None = None
         if tokenizer is None:
-            self._prompt = decode.random_tokens(model, decode.PROMPT_TOKENS)
+            self._prompt = decoding.random_tokens(model, decoding.PROMPT_TOKENS)
         else:
             start = start_tokens(tokenizer)
             self._prompt = torch.tensor([start + encode(model, tokenizer, PROMPT)], device=model.device)
@@ -134,7 +135,7 @@ class _Trial:
             raise ValueError(f"the model's context of {context} tokens is too short to continue a prompt")
         self.workload = Workload(
             decode_mode=choose_mode(model, mode),
-            decode_steps=min(decode.STEPS, context - self._prompt.shape[1]),
+            decode_steps=min(decoding.STEPS, context - self._prompt.shape[1]),
             prefill_tokens=min(_PREFILL_TOKENS[model.device.type], context),
             prompt=None if tokenizer is None else PROMPT,
             text_tokens=None if self._evaluator is None else self._evaluator.predicted_tokens,
@@ -150,8 +151,8 @@ class _Trial:
                 "quantizes the head"
             )
         self._progress(f"{name}: timing decode ({work.decode_mode}) and prefill")
-        step, tokens = decode.time_decoding(model, self._prompt, work.decode_steps, work.decode_mode)
-        run_prompt = partial(prefill, model, decode.random_tokens(model, work.prefill_tokens))
+        step, tokens = decoding.time_decoding(model, self._prompt, work.decode_steps, work.decode_mode)
+        run_prompt = partial(prefill, model, decoding.random_tokens(model, work.prefill_tokens))
         prompt_time = timer.long_call_time(run_prompt, model.device)
         quality = None
         if self._evaluator is not None:
@@ -163,10 +164,10 @@ class _Trial:
             conversion=conversion,
             quality=quality,
             prefill_tokens_per_s=work.prefill_tokens * 1e6 / prompt_time.us,
-            prefill_kernel=decode.kernels_used(model, work.prefill_tokens),
+            prefill_kernel=decoding.kernels_used(model, work.prefill_tokens),
             decode_tokens_per_s=1e6 / step.us,
             decode_spread=step.spread,
-            decode_kernel=decode.kernels_used(model, 1),
+            decode_kernel=decoding.kernels_used(model, 1),
             sample=None if self._tokenizer is None else _sample(self._tokenizer, tokens),
         )
 

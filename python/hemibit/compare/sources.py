@@ -11,12 +11,12 @@ from typing import Any, Final
 
 import torch
 
-from hemibit.bench import shapes
-from hemibit.bench.machine import require_memory
 from hemibit.checkpoint.foreign import is_only_pruned
 from hemibit.checkpoint.reader import open_checkpoint, quantization_of
 from hemibit.integrations.transformers.hub import DownloadError as DownloadError
 from hemibit.integrations.transformers.hub import Location, loading
+from hemibit.measure import shapes
+from hemibit.measure.machine import require_memory
 from hemibit.quantize.convert import Assignment, choose, prepare_
 from hemibit.table_recipes import AnyRecipe
 

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from hemibit._text import format_bytes
-from hemibit.bench.machine import DTYPE_NAMES, Progress
-from hemibit.bench.shapes import model_bytes
-from hemibit.compare.quality import Evaluator
-from hemibit.compare.text import bundled_text
+from hemibit.measure.machine import DTYPE_NAMES, Progress
+from hemibit.measure.quality import Evaluator
+from hemibit.measure.shapes import model_bytes
+from hemibit.measure.text import bundled_text
 from hemibit.nn.linear import Linear, float_weight
 from hemibit.nn.weight import check_weight, resident_layout
 from hemibit.ops.native import ops

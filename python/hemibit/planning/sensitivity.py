@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from hemibit import fp8
-from hemibit.bench.machine import Progress
-from hemibit.compare.quality import Evaluator
+from hemibit.measure.machine import Progress
+from hemibit.measure.quality import Evaluator
 from hemibit.nn.linear import float_weight
 from hemibit.nn.weight import quantize_checked
 from hemibit.recipes import Recipe, SparseFP8

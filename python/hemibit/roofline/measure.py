@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hemibit import fp8
-from hemibit.bench import timer
-from hemibit.bench.machine import Progress, require_memory
+from hemibit.measure import timer
+from hemibit.measure.machine import Progress, require_memory
 from hemibit.nn.weight import quantize_weight
 from hemibit.recipes import as_recipe
 from hemibit.roofline.estimates import BF16, Shape

@@ -17,9 +17,9 @@ from typing import Final
 import torch
 
 from hemibit.bench.layers import Shape, require_room
-from hemibit.bench.machine import Progress, free_memory, select_device
 from hemibit.bench.peers import Peer
 from hemibit.bench.peers.trial import Job, Row, Trial, describe
+from hemibit.measure.machine import Progress, free_memory, select_device
 from hemibit.recipes import Recipe
 
 # The defaults, by device type.

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from hemibit import sparse
-from hemibit.bench import timer
 from hemibit.bench.accuracy import TOLERANCE, reference_linear, relative_error
 from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer
 from hemibit.bench.peers import Adapter, Peer
-from hemibit.bench.timer import Call
+from hemibit.measure import timer
+from hemibit.measure.timer import Call
 from hemibit.nn.weight import rows_shape
 from hemibit.recipes import Recipe, SparseFP8
 

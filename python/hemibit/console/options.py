@@ -8,7 +8,7 @@ from typing import Annotated, Final, TypeVar
 import torch
 import typer
 
-from hemibit.bench.machine import DTYPES
+from hemibit.measure.machine import DTYPES
 from hemibit.planning.plan import Plan
 from hemibit.table_recipes import AnyRecipe, as_any_recipe
 

@@ -4,7 +4,7 @@ from typing import Any, Final
 
 import torch
 
-from hemibit.bench.machine import require_memory
+from hemibit.measure.machine import require_memory
 
 _FIELDS: Final = (
     "model_type",

@@ -8,8 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoConfig
 
 import hemibit as hb
-from hemibit.bench import shapes
-from hemibit.bench.decoder import DecodeMode, StaticDecoder, choose_mode, make_decoder
+from hemibit.measure import shapes
+from hemibit.measure.decoding import DecodeMode, StaticDecoder, choose_mode, make_decoder
 
 STEPS = 12
 PROMPT = torch.tensor([[5, 17, 99, 3, 42, 8]])

@@ -8,8 +8,8 @@ from typing import Any, Final, Self
 import torch
 from torch import Tensor
 
-from hemibit.bench.machine import Progress
 from hemibit.integrations.transformers.limits import check_vocabulary, context_length
+from hemibit.measure.machine import Progress
 
 WINDOW: Final = 512
 _LOGIT_ROWS: Final = 128

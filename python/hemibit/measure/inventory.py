@@ -7,8 +7,8 @@ from typing import Final
 
 import torch
 
-from hemibit.bench.machine import cpu_name, gpu_obstacle
 from hemibit.kernels import CPU_KERNELS, best_cpu_kernels, cuda_build_version, kernel_limits
+from hemibit.measure.machine import cpu_name, gpu_obstacle
 from hemibit.nn.linear import Linear
 
 _HOPPER: Final = (9, 0)

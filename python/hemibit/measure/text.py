@@ -6,5 +6,5 @@ from hemibit._text import read_text
 
 
 def bundled_text() -> str:
-    with as_file(files("hemibit.compare") / "sample.txt") as path:
+    with as_file(files("hemibit.measure") / "sample.txt") as path:
         return read_text(path)

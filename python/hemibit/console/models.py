@@ -8,7 +8,7 @@ from typing import Annotated, Any, Final, TypeVar
 
 import typer
 
-from hemibit.bench.decoder import DecodeMode
+from hemibit.measure.decoding import DecodeMode
 from hemibit.planning.plan import Plan
 from hemibit.recipes import SparseFP8, as_recipe
 

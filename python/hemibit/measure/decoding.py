@@ -1,6 +1,7 @@
 """Greedy decoding at batch 1 of a transformers model, run the same way whatever its layers are."""
 
 import functools
+import gc
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -11,8 +12,12 @@ from typing import Any, Final
 import torch
 from torch import Tensor, nn
 
-from hemibit.bench import timer
+from hemibit.measure import timer
+from hemibit.nn.linear import Linear
 
+PROMPT_TOKENS: Final = 16
+STEPS: Final = 32
+_ROUNDS: Final = 3
 # Attention kernels copy a mask whose rows are not aligned.
 _CACHE_MULTIPLE: Final = 16
 
@@ -43,6 +48,29 @@ def make_decoder(model: Any, prompt: Tensor, steps: int, mode: DecodeMode) -> "D
     if mode is DecodeMode.EAGER:
         return EagerDecoder(model, prompt, steps)
     return StaticDecoder(model, prompt, steps, compiled=mode is DecodeMode.COMPILED)
+
+
+def time_decoding(model: Any, prompt: Tensor, steps: int, mode: DecodeMode) -> tuple[timer.Timing, list[int]]:
+    """The time of a step, and the tokens that the timed steps produced."""
+    decoder = make_decoder(model, prompt, steps, mode)
+    return decoder.time_step(_ROUNDS), decoder.tokens()
+
+
+def random_tokens(model: Any, count: int) -> Tensor:
+    vocabulary = model.get_input_embeddings().num_embeddings
+    return torch.randint(vocabulary, (1, count), generator=torch.Generator().manual_seed(0)).to(model.device)
+
+
+def kernels_used(model: nn.Module, m: int) -> str:
+    """The kernels that the model's quantized layers run for `m` tokens."""
+    names = {layer.kernel_for(m) for layer in model.modules() if isinstance(layer, Linear)}
+    return ", ".join(sorted(names)) or "PyTorch"
+
+
+def release_models() -> None:
+    """Frees the models that only the compiler's caches or reference cycles still hold."""
+    torch.compiler.reset()
+    gc.collect()
 
 
 def prefill(model: Any, tokens: Tensor, cache: Any = None) -> Any:

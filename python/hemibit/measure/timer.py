@@ -12,7 +12,7 @@ from typing import Final, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from hemibit.bench.machine import synchronize
+from hemibit.measure.machine import synchronize
 from hemibit.nn.weight import QuantizedWeight
 
 Call: TypeAlias = Callable[[], object]

@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hemibit._text import format_bytes, printable
-from hemibit.bench.machine import Progress
+from hemibit.measure.machine import Progress
 
 Record = TypeVar("Record")
 
