@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import hemibit as hb
-from hemibit.bench import floor, fp8_gemm, fp8_quantizer, fp8_summary, fpx
+from hemibit.bench import floor, fp8_quantizer, fp8_summary, fpx
+from hemibit.bench import fp8 as fp8_gemm
 from hemibit.bench.accuracy import reference_linear, relative_error
 from hemibit.measure import machine, timer
 from hemibit.recipes import as_recipe

@@ -8,8 +8,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from hemibit.bench.peers import PEERS, Peer, runner
-from hemibit.bench.peers.trial import Job, Trial
+from hemibit.bench import workers as runner
+from hemibit.bench.adapters import PEERS, Peer
+from hemibit.bench.peers import Job, Trial
 from hemibit.measure import timer
 from hemibit.recipes import as_recipe
 

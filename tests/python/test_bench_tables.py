@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from hemibit import hfp8, rowwise
-from hemibit.bench import codecs, mixdim
+from hemibit.bench import mixdim
 from hemibit.bench import rowwise as suite
+from hemibit.bench import tables as codecs
 from hemibit.bench.rowwise_summary import summarize
 from hemibit.measure import timer
 

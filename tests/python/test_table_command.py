@@ -16,7 +16,7 @@ from torch import nn
 
 import hemibit as hb
 from hemibit import rowwise
-from hemibit.bench.codecs import pytorch_operator
+from hemibit.bench.tables import pytorch_operator
 from hemibit.console import output
 from hemibit.table_files import stream
 

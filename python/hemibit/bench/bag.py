@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hemibit import rowwise
-from hemibit.bench import codecs
+from hemibit.bench import tables as codecs
 from hemibit.bench.accuracy import TOLERANCE
 from hemibit.bench.rowwise import Shape, spread_indices
 from hemibit.measure import timer

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from hemibit.bench import fp8_gemm, fpx
+from hemibit.bench import fp8 as fp8_gemm
+from hemibit.bench import fpx
 
 _ANY: Final = 1 << 63
 _FEW: Final = ("M <= 128", range(1, 129))

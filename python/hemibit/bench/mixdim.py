@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from hemibit import rowwise
-from hemibit.bench import codecs, floor
-from hemibit.bench.codecs import FBGEMM_DTYPES, Function
+from hemibit.bench import floor
+from hemibit.bench import tables as codecs
 from hemibit.bench.rowwise import Row, make_row
+from hemibit.bench.tables import FBGEMM_DTYPES, Function
 from hemibit.measure import timer
 from hemibit.measure.machine import DTYPE_NAMES, Progress, require_memory
 from hemibit.measure.timer import Method

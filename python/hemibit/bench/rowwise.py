@@ -9,8 +9,9 @@ from typing import Final, TypeAlias
 import torch
 from torch import Tensor
 
-from hemibit.bench import codecs, floor
-from hemibit.bench.codecs import CODECS, Codec, Function, Pair
+from hemibit.bench import floor
+from hemibit.bench import tables as codecs
+from hemibit.bench.tables import CODECS, Codec, Function, Pair
 from hemibit.kernels import limit_kernels
 from hemibit.measure import timer
 from hemibit.measure.machine import DTYPE_NAMES, DTYPES, Progress, require_memory

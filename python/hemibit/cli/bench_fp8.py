@@ -9,7 +9,8 @@ from typing import Annotated, Any, Final
 import torch
 import typer
 
-from hemibit.bench import fp8_gemm, fp8_quantizer, fp8_summary, fpx
+from hemibit.bench import fp8 as fp8_gemm
+from hemibit.bench import fp8_quantizer, fp8_summary, fpx
 from hemibit.bench.fp8_summary import Summary
 from hemibit.bench.layers import Shape
 from hemibit.cli import bench_fpx

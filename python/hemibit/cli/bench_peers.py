@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from hemibit.bench import fpx
-from hemibit.bench.peers import PEERS, runner
-from hemibit.bench.peers.trial import Row
+from hemibit.bench import workers as runner
+from hemibit.bench.adapters import PEERS
+from hemibit.bench.peers import Row
 from hemibit.cli.bench_fpx import Shapes, print_between_table
 from hemibit.cli.suite import Suite, fail_if_wrong
 from hemibit.console import options

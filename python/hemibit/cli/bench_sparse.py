@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from hemibit.bench import compress, ffn, sparse_gemm
+from hemibit.bench import compress, ffn
+from hemibit.bench import sparse as sparse_gemm
 from hemibit.cli.suite import Suite, fail_if_wrong
 from hemibit.console import options
 from hemibit.console.options import as_count, as_matrix_shape, one_of, parse_list, parse_one
@@ -185,7 +186,8 @@ def _print_sparse(rows: Sequence[sparse_gemm.Row]) -> None:
     print_text(
         "Times are medians in microseconds. cuSPARSELt runs the best algorithm of its search, without "
         "scales, and has no choice of accumulation; a dash marks a case that it refuses. over dense: beside "
-        "the faster of hemibit's and PyTorch's dense FP8, in the same accumulation. Errors are relative to float64."
+        "the faster of hemibit's and PyTorch's dense FP8, in the same accumulation. Errors are relative to "
+        "float64."
     )
 
 

@@ -10,9 +10,9 @@ import torch
 import typer
 
 from hemibit.bench import bag, mixdim, rowwise
-from hemibit.bench.codecs import CODECS
 from hemibit.bench.rowwise import DIRECTIONS, SHAPE_SETS, Row, Shape
 from hemibit.bench.rowwise_summary import Summary, summarize
+from hemibit.bench.tables import CODECS
 from hemibit.cli.suite import Suite, fail_if_wrong
 from hemibit.cli.table import as_bits
 from hemibit.console import options

@@ -16,9 +16,9 @@ from typing import Final
 
 import torch
 
+from hemibit.bench.adapters import Peer
 from hemibit.bench.layers import Shape, require_room
-from hemibit.bench.peers import Peer
-from hemibit.bench.peers.trial import Job, Row, Trial, describe
+from hemibit.bench.peers import Job, Row, Trial, describe
 from hemibit.measure.machine import Progress, free_memory, select_device
 from hemibit.recipes import Recipe
 

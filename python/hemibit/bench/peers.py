@@ -13,8 +13,8 @@ from torch import Tensor
 
 from hemibit import sparse
 from hemibit.bench.accuracy import TOLERANCE, reference_linear, relative_error
+from hemibit.bench.adapters import Adapter, Peer
 from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer
-from hemibit.bench.peers import Adapter, Peer
 from hemibit.measure import timer
 from hemibit.measure.timer import Call
 from hemibit.nn.weight import rows_shape

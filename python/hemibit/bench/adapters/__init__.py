@@ -20,8 +20,8 @@ class Peer(NamedTuple):
 
 
 PEERS: Final = {
-    "humming": Peer("humming", "humming-kernels", "hemibit.bench.peers.humming"),
-    "torchao": Peer("torchao", "torchao", "hemibit.bench.peers.torchao"),
+    "humming": Peer("humming", "humming-kernels", "hemibit.bench.adapters.humming"),
+    "torchao": Peer("torchao", "torchao", "hemibit.bench.adapters.torchao"),
 }
 
 
