@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import hemibit as hb
-from hemibit.bench import floor, fp8_quantizer, fp8_summary, fpx
-from hemibit.bench import fp8 as fp8_gemm
+from hemibit.bench import floor, fp8, fpx
 from hemibit.bench.accuracy import reference_linear, relative_error
 from hemibit.measure import machine, timer
 from hemibit.recipes import as_recipe
@@ -18,15 +17,19 @@ FP6 = hb.FPx(3, 2)
 
 
 def run_fpx(device, recipes=(FP6,), tokens=(1, 3), dtypes=(torch.bfloat16,), shape=(100, 72), eager=False):
-    return fpx.run(recipes, [shape], tokens, dtypes, device, eager=eager, progress=lambda _: None)
+    return list(
+        fpx.FPx(device, recipes=recipes, shapes=[shape], tokens=tokens, dtypes=dtypes, eager=eager).run()
+    )
 
 
 def run_gemm(device, accumulations=("accurate", "fast"), tokens=(1, 3), shape=(48, 64)):
-    return fp8_gemm.run(accumulations, [shape], tokens, device, lambda _: None)
+    return list(
+        fp8.FP8(device, parts=["gemm"], accumulations=accumulations, shapes=[shape], tokens=tokens).run()
+    )
 
 
 def run_quantizer(device):
-    (row,) = fp8_quantizer.run([(70, 200)], device, lambda _: None)
+    (row,) = fp8.FP8(device, parts=["quantizer"], quantizer_shapes=[(70, 200)]).run()
     return row
 
 
@@ -106,7 +109,7 @@ def test_only_fast_layers_may_be_wrong_by_over_half_a_percent(monkeypatch):
 
 
 def test_gemm_rows_pair_each_accumulation_with_its_baseline():
-    accurate, fast, invariant = rows = run_gemm(CPU, fp8_gemm.ACCUMULATIONS, tokens=[130])
+    accurate, fast, invariant = rows = run_gemm(CPU, fp8.ACCUMULATIONS, tokens=[130])
     assert accurate.baseline_us == invariant.baseline_us
     for row in rows:
         assert row.correct
@@ -156,7 +159,7 @@ def test_the_gemm_summary_takes_the_right_ratio_in_each_band():
         replace(fast, m=128, speedup=9, speedup_over_fast=9),
         replace(fast, m=8192, speedup=0.5, speedup_over_fast=0.5),
     ]
-    lines = fp8_summary.of_gemm(rows)
+    lines = fp8.FP8(CPU).summary(rows)
     assert [line.geometric_mean for line in lines] == pytest.approx([2, 0.5, 3])
     assert (lines[0].points, lines[0].worst, lines[0].worst_case) == (2, 1, "48x64, M = 128")
 
@@ -168,7 +171,7 @@ def test_the_quantizer_is_checked_bit_for_bit(monkeypatch):
     assert row.gb_per_s == pytest.approx(70 * (3 * 200 + 4) / row.hemibit_us / 1e3)
 
     def off_by_a_bit(x):
-        codes, scale = fp8_quantizer.plain_quantize(x)
+        codes, scale = fp8.plain_quantize(x)
         codes.view(torch.uint8)[-1, -1] ^= 1
         return codes, scale
 

@@ -7,7 +7,7 @@ import torch
 
 import hemibit as hb
 from hemibit.bench import models
-from hemibit.bench.model_layers import layer_shapes
+from hemibit.bench.models import layer_shapes
 from hemibit.measure import shapes, timer
 from hemibit.roofline.cases import of_model
 
@@ -33,7 +33,9 @@ def script(monkeypatch):
 
 
 def sweep(tokens, shape=(40, 64)):
-    return models.run([hb.FPx(3, 2)], {shape: ""}, tokens, torch.float32, torch.device("cpu"), lambda _: None)
+    return list(
+        models.Models(torch.device("cpu"), recipes=[hb.FPx(3, 2)], shapes=[shape], tokens=tokens).run()
+    )
 
 
 @pytest.mark.parametrize("name", ["llama-3-8b", "qwen2.5-7b", "gpt2"])

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from hemibit.bench import workers as runner
+from hemibit.bench import peers
 from hemibit.bench.adapters import PEERS, Peer
 from hemibit.bench.peers import Job, Trial
 from hemibit.measure import timer
@@ -113,17 +113,17 @@ def test_a_peer_that_hangs_is_stopped(run_json):
 @pytest.mark.usefixtures("fake")
 def test_an_interrupted_run_keeps_its_rows(run, monkeypatch, tmp_path):
     def interrupted(*_, **__):
-        yield rows_of(FAKE, "fp6", (32, 64))
+        yield from rows_of(FAKE, "fp6", (32, 64))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner, "run", interrupted)
+    monkeypatch.setattr(peers.Peers, "run", interrupted)
     path = tmp_path / "peers.csv"
     assert run(*SMALL, "--outfile", path)[0] != 0
     assert [row["m"] for row in csv.DictReader(path.read_text().splitlines())] == ["1", "3"]
 
 
 def test_a_missing_peer_is_explained(run, monkeypatch):
-    monkeypatch.setattr(runner, "find_spec", lambda _: None)
+    monkeypatch.setattr(peers, "find_spec", lambda _: None)
     status, out, _ = run(*SMALL, "--shapes", "32x64", "--recipes", "fp6")
     assert status == 0
     assert "Left out for humming (fp6): it is not installed; pip install humming-kernels" in out
@@ -138,7 +138,7 @@ def test_a_missing_peer_is_explained(run, monkeypatch):
 )
 def test_only_like_layers_are_compared(peer, offered):
     gpu = torch.device("cuda")
-    jobs = [Job(PEERS[peer], None, as_recipe(name), (8, 8), (1,), gpu) for name in runner.RECIPES.split(",")]
+    jobs = [Job(PEERS[peer], None, recipe, (8, 8), (1,), gpu) for recipe in peers.Peers(gpu).recipes]
     assert [job.recipe.name for job in jobs if job.adapter.obstacle(job.recipe, gpu) is None] == offered
 
 

@@ -10,8 +10,6 @@ import torch
 from hemibit import hfp8, rowwise
 from hemibit.bench import mixdim
 from hemibit.bench import rowwise as suite
-from hemibit.bench import tables as codecs
-from hemibit.bench.rowwise_summary import summarize
 from hemibit.measure import timer
 
 CPU = torch.device("cpu")
@@ -35,9 +33,7 @@ def test_iters_sets_the_least_length_of_a_graph():
 def test_rowwise_covers_every_case(run_json, device):
     rows = run_json(*ROWWISE, "--device", device, "--dtypes", "fp32,fp16,bf16")["rows"]
     cases = [(row["dtype"], row["rows"], row["codec"], row["direction"]) for row in rows]
-    assert cases == list(
-        itertools.product(("fp32", "fp16", "bf16"), (5, 70), codecs.CODECS, suite.DIRECTIONS)
-    )
+    assert cases == list(itertools.product(("fp32", "fp16", "bf16"), (5, 70), suite.CODECS, suite.DIRECTIONS))
     assert all(row["correct"] for row in rows)
     int4 = rows[cases.index(("fp32", 70, "int4", "quantize"))]
     assert int4["width"] == 34
@@ -49,7 +45,7 @@ def test_rowwise_covers_every_case(run_json, device):
 
 
 def test_mixdim_draws_fbgemms_widths():
-    assert sum(mixdim.Workload(512, 256, 1, 128).widths()) == 125_480
+    assert sum(mixdim.MixDim(CPU).widths()) == 125_480
 
 
 def test_mixdim_and_bag_cover_every_case(run_json, device):
@@ -99,9 +95,7 @@ def test_one_wrong_value_fails_the_suite(run, monkeypatch, command, module, func
 
 
 def test_the_summary_puts_each_case_in_its_group():
-    (row,) = suite.run(
-        ["int8"], ["quantize"], [(2, 2)], [torch.float32], CPU, timer.Method(1), lambda _: None
-    )
+    (row,) = suite.Rowwise(CPU, codecs=["int8"], directions=["quantize"], shapes=[(2, 2)], iters=1).run()
     large = replace(row, rows=1 << 19, width=128, hemibit_us=100, speedup=2)
     rows = [
         replace(large, share_of_copy=0.9),
@@ -112,18 +106,20 @@ def test_the_summary_puts_each_case_in_its_group():
         replace(row, rows=512, width=512, hemibit_us=8, launches=4, speedup=None),
     ]
 
-    def figures(on_gpu):
-        lines = summarize([replace(row, speedup_over_fbgemm=None) for row in rows], on_gpu)
+    def figures(kind):
+        lines = suite.Rowwise(torch.device(kind)).summary(
+            [replace(row, speedup_over_fbgemm=None) for row in rows]
+        )
         return {(line.measure, line.cases): (round(line.geometric_mean, 6), line.worst) for line in lines}
 
-    assert figures(on_gpu=True) == {
+    assert figures("cuda") == {
         ("share of copy", "large, scaled rows"): (0.6, 0.4),
         ("share of copy", "large, HFP8"): (0.96, 0.96),
         ("share of copy", "large, odd widths"): (0.7, 0.7),
         ("microseconds", "512x512"): (4, 8),
         ("launches", "512x512"): (2, 4),
     }
-    assert figures(on_gpu=False) == {
+    assert figures("cpu") == {
         ("speed-up over PyTorch", "all"): (1, 0.5),
         ("speed-up over PyTorch", "quantize"): (1, 0.5),
         ("time over int8's", "HFP8"): (1.3, 1.3),

@@ -133,7 +133,7 @@ def test_a_wrong_result_fails_the_run(run, monkeypatch):
 
 @pytest.mark.parametrize("name", [".", "missing/rows.csv"])
 def test_an_unwritable_outfile_is_refused_before_the_work(refusal, monkeypatch, tmp_path, name):
-    monkeypatch.setattr(fpx, "run", lambda *_, **__: pytest.fail("the work started"))
+    monkeypatch.setattr(fpx.FPx, "run", lambda *_, **__: pytest.fail("the work started"))
     assert "cannot write" in refusal(*SMALL_FPX, "--outfile", tmp_path / name)
 
 
@@ -141,7 +141,7 @@ def test_a_failed_run_keeps_the_earlier_outfile(refusal, monkeypatch, tmp_path):
     def exhaust(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate")
 
-    monkeypatch.setattr(fpx, "run", exhaust)
+    monkeypatch.setattr(fpx.FPx, "run", exhaust)
     path = tmp_path / "rows.csv"
     path.write_text("old")
     assert "out of GPU memory" in refusal(*SMALL_FPX, "--outfile", path)

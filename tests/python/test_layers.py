@@ -3,6 +3,8 @@
 import ast
 import graphlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,6 +70,16 @@ def test_no_module_imports_from_a_layer_above_its_own():
         "hemibit.integrations.transformers.quantizer",
     ) in edges  # one that is inside a function
     assert [edge for edge in edges if not may_use(PYTHON_LAYERS, *map(part_of, edge))] == []
+
+
+def test_importing_the_package_loads_no_benchmark_or_command():
+    code = "import sys, hemibit; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    unwanted = ("hemibit.bench", "hemibit.cli", "hemibit.compare", "hemibit.console", "hemibit.measure.timer")
+    assert "hemibit.planning.planner" in loaded
+    assert [name for name in loaded if name.startswith(unwanted)] == []
 
 
 def test_imports_form_no_cycle():

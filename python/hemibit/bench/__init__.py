@@ -1,1 +1,1 @@
-"""Benchmarks: one timer, and a module for each suite."""
+"""The suites of `hemibit bench`. `driver` runs them, and each is the file that has its name."""

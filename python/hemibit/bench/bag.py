@@ -10,11 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hemibit import rowwise
-from hemibit.bench import tables as codecs
+from hemibit.bench import columns, tables
 from hemibit.bench.accuracy import TOLERANCE
-from hemibit.bench.rowwise import Shape, spread_indices
+from hemibit.bench.driver import Rows, many, one
+from hemibit.bench.layers import Shape
+from hemibit.bench.tables import TableSuite, as_size, pytorch_operator, spread_indices
+from hemibit.console.options import as_bits, as_matrix_shape
+from hemibit.console.output import Column, figure, print_table, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import Progress, require_memory
+from hemibit.measure.machine import require_memory
 from hemibit.measure.timer import Call, Method
 
 _CHECKED_VALUES: Final = 1 << 22
@@ -61,39 +65,48 @@ class Row:
     speedup: float | None
 
 
-def run(
-    bit_rates: Sequence[int],
-    workloads: Sequence[Workload],
-    device: torch.device,
-    method: Method,
-    progress: Progress,
-) -> list[Row]:
-    """Checks and times each bit rate on each workload."""
-    for workload in workloads:
-        _check_workload(workload, bit_rates, device, method.cold_bytes)
-    rows = []
-    for workload in workloads:
-        progress(f"Timing bags from {workload.shape[0]}x{workload.shape[1]}")
-        dense = _random_table(workload, device)
-        rows += [_measure(bits, workload, dense, method) for bits in bit_rates]
-    return rows
+class Bag(TableSuite[Row]):
+    """Time embedding bags beside PyTorch's dense and quantized ones."""
 
+    example = "--shapes 1000000x64 --bits 4"
+    bits = many(as_bits, "8,4,2")
+    shapes = many(as_matrix_shape, "4000000x128,4096x128", "The tables.", metavar="RxC,RxC")
+    batch_size = one(as_size, "8192", "Bags.")
+    bag_size = one(as_size, "64", "Rows in each bag.")
 
-def profile(bits: int, workload: Workload, device: torch.device) -> None:
-    """Launches one case for a profiler."""
-    _check_workload(workload, [bits], device, timer.COLD_BYTES)
-    q = rowwise.quantize(_random_table(workload, device), bits)
-    timer.profile_launch(
-        partial(rowwise.embedding_bag, q, bits, workload.indices(device), workload.offsets(device))
-    )
+    def run(self) -> Rows[Row]:
+        workloads = [Workload(shape, self.batch_size, self.bag_size) for shape in self.shapes]
+        for workload in workloads:
+            _check_workload(workload, self.bits, self.device, self.method.cold_bytes)
+        for workload in workloads:
+            self.progress(f"Timing bags from {workload.shape[0]}x{workload.shape[1]}")
+            dense = _random_table(workload, self.device)
+            yield from (_measure(bits, workload, dense, self.method) for bits in self.bits)
+
+    def profile(self) -> str:
+        bits, (rows, width), device = self.bits[0], self.shapes[0], self.device
+        workload = Workload((rows, width), self.batch_size, self.bag_size)
+        _check_workload(workload, [bits], device, timer.COLD_BYTES)
+        q = rowwise.quantize(_random_table(workload, device), bits)
+        timer.profile_launch(
+            partial(rowwise.embedding_bag, q, bits, workload.indices(device), workload.offsets(device))
+        )
+        return f"int{bits}, {self.batch_size} bags of {self.bag_size} rows from {rows}x{width}"
+
+    def print(self, rows: Sequence[Row]) -> None:
+        print_table(f"Summing {self.batch_size} bags of {self.bag_size} rows", _COLUMNS, rows)
+        columns.print_legend(
+            "spread: the range of hemibit's samples. fp16: F.embedding_bag on the dense table. torch: "
+            "PyTorch's quantized operator on the same packed rows."
+        )
 
 
 def _check_workload(workload: Workload, bit_rates: Sequence[int], device: torch.device, cold: int) -> None:
     rows, width = workload.shape
-    tables = rows * (2 * width + max(rowwise.row_bytes(width, bits) for bits in bit_rates))
+    both_tables = rows * (2 * width + max(rowwise.row_bytes(width, bits) for bits in bit_rates))
     # Indices for three sides and the dense one's scratch, two results, and the rows of the least check.
     others = 48 * workload.lookups + 3 * cold + (8 * workload.bags + 16 * workload.bag_size) * width
-    require_memory(f"bags from a table of {rows}x{width}", tables + others, device)
+    require_memory(f"bags from a table of {rows}x{width}", both_tables + others, device)
 
 
 def _random_table(workload: Workload, device: torch.device) -> Tensor:
@@ -126,7 +139,7 @@ def _measure(bits: int, workload: Workload, dense: Tensor, method: Method) -> Ro
         "hemibit": side(q, ours),
         "dense": side(dense, lambda indices: F.embedding_bag(indices, dense, offsets, mode="sum")),
     }
-    quantized = partial(codecs.pytorch_operator(bits, "rowwise_offsets"), q, offsets=offsets)
+    quantized = partial(pytorch_operator(bits, "rowwise_offsets"), q, offsets=offsets)
     if timer.is_accepted(partial(quantized, indices)):
         sides["torch"] = side(q, quantized)
     times = method.times(sides, device)
@@ -153,6 +166,17 @@ def _error(sums: Tensor, q: Tensor, bits: int, bags: Tensor) -> float:
     """That of the worst in a spread of bags, against float64 sums of rows that PyTorch restores."""
     count, size = bags.shape
     checked = spread_indices(count, max(2, _CHECKED_VALUES // (size * sums.shape[1])), q.device)
-    rows = codecs.pytorch_operator(bits, "unpack")(q[bags[checked].flatten()].cpu())
+    rows = pytorch_operator(bits, "unpack")(q[bags[checked].flatten()].cpu())
     terms = rows.view(len(checked), size, -1).double()
     return float(((sums[checked].cpu() - terms.sum(1)).abs().amax(1) / terms.abs().sum(1).amax(1)).max())
+
+
+_COLUMNS: list[Column[Row]] = [
+    tables.SHAPE,
+    Column("bits", lambda row: str(row.bits)),
+    *tables.OURS,
+    Column("fp16", lambda row: figure(row.dense_us)),
+    Column("speed-up", lambda row: ratio(row.speedup_over_dense)),
+    *tables.TORCH,
+    columns.OK,
+]

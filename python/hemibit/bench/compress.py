@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from hemibit import sparse
-from hemibit.bench import floor
+from hemibit.bench import columns, floor
+from hemibit.bench.driver import Rows, Suite, many
 from hemibit.bench.layers import Shape
+from hemibit.console.options import as_matrix_shape
+from hemibit.console.output import Column, figure, percent, print_table
 from hemibit.measure import timer
-from hemibit.measure.machine import Progress, require_memory
-
-SHAPES: Final = {"cuda": ((2048, 8192), (4096, 8192), (8192, 8192)), "cpu": ((2048, 2048),)}
+from hemibit.measure.machine import require_memory
 
 _compress: Final = partial(sparse.compress, check=False)
 
@@ -36,16 +37,28 @@ class Row:
     torchao_wall_us: float | None
 
 
-def run(shapes: Sequence[Shape], device: torch.device, progress: Progress) -> list[Row]:
-    rows = []
-    for shape in shapes:
-        progress(f"Timing the compressor at {shape[0]}x{shape[1]}")
-        rows.append(_measure(_random_input(shape, device)))
-    return rows
+class Compress(Suite[Row]):
+    """Time compressing FP8 to 2:4 beside a copy and cuSPARSELt."""
 
+    example = "--shapes 4096x8192"
+    shapes = many(as_matrix_shape, "2048x8192,4096x8192,8192x8192", cpu="2048x2048", metavar="RxK,RxK")
 
-def profile(shape: Shape, device: torch.device) -> None:
-    timer.profile_launch(partial(_compress, _random_input(shape, device)))
+    def run(self) -> Rows[Row]:
+        for shape in self.shapes:
+            self.progress(f"Timing the compressor at {shape[0]}x{shape[1]}")
+            yield _measure(_random_input(shape, self.device))
+
+    def profile(self) -> str:
+        rows, cols = self.shapes[0]
+        timer.profile_launch(partial(_compress, _random_input((rows, cols), self.device)))
+        return f"compressor, {rows}x{cols}"
+
+    def print(self, rows: Sequence[Row]) -> None:
+        print_table("Compressing e4m3 to 2:4, unchecked", _COLUMNS, rows)
+        columns.print_legend(
+            "The copy moves as many bytes: 1.625 for each element. A dash marks a library that is absent or "
+            "refuses the case."
+        )
 
 
 def _random_input(shape: Shape, device: torch.device) -> Tensor:
@@ -89,3 +102,17 @@ def _compressors() -> dict[str, Callable[[Tensor], object]]:
         return found | {"torchao": import_module("torchao.ops").to_sparse_semi_structured_cutlass_sm9x_f8}
     except (ImportError, AttributeError):
         return found
+
+
+_COLUMNS: list[Column[Row]] = [
+    Column("shape", lambda row: f"{row.rows}x{row.cols}"),
+    Column("copy", lambda row: figure(row.copy_us)),
+    columns.HEMIBIT,
+    columns.SPREAD,
+    columns.GB_PER_S,
+    Column("share\nof copy", lambda row: percent(row.share_of_copy)),
+    Column("eager\nhemibit", lambda row: figure(row.hemibit_wall_us)),
+    Column("eager\ncuSPARSELt", lambda row: figure(row.cusparselt_wall_us)),
+    Column("eager\ntorchao", lambda row: figure(row.torchao_wall_us)),
+    columns.OK,
+]

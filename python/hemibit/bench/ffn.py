@@ -11,9 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hemibit import fp8, sparse
+from hemibit.bench import columns
 from hemibit.bench.accuracy import reference_linear
+from hemibit.bench.driver import Rows, Suite, many, one
 from hemibit.bench.fp8_operands import Operand, rotation_times, sample_of, scaled_mm
-from hemibit.bench.layers import Shape
+from hemibit.bench.layers import Shape, powers_of_two, tokens_option
+from hemibit.console.options import as_matrix_shape, one_of
+from hemibit.console.output import Column, figure, kernels_column, percent, ratio, verdict
 from hemibit.measure import timer
 from hemibit.measure.machine import Progress, require_memory
 from hemibit.nn.mlp import SquaredReLUMLP
@@ -28,8 +32,6 @@ RECIPES: Final[dict[str, Callable[..., Recipe]]] = {
     "sparse-activations": SparseActivationFP8,
 }
 """Each takes `fast_accum`."""
-SIZES: Final = {"cuda": (8192, 8192), "cpu": (1024, 1024)}
-TOKENS: Final = {"cuda": tuple(1 << power for power in range(6, 13)), "cpu": (16, 256)}
 TOLERANCE: Final = 3e-2
 
 
@@ -54,7 +56,46 @@ class Row:
     kernel: str | None
 
 
-def run(
+class FFN(Suite[Row]):
+    """Time the squared-ReLU feed-forward block beside PyTorch's."""
+
+    example = "--tokens 64,4096"
+    variants = many(one_of(RECIPES), ",".join(RECIPES), "hemibit's; PyTorch's are always timed.")
+    sizes = one(as_matrix_shape, "8192x8192", "", cpu="1024x1024", metavar="FEATURESxHIDDEN")
+    tokens = tokens_option(powers_of_two(64, 4096), "16,256")
+    accumulations = many(one_of(("accurate", "fast")), "accurate,fast", "Of every FP8 variant.")
+
+    def run(self) -> Rows[Row]:
+        for mode in self.accumulations:
+            yield from _run_mode(self.variants, mode, self.sizes, self.tokens, self.device, self.progress)
+
+    def profile(self) -> str:
+        variant, mode, m, (features, hidden) = (
+            self.variants[0],
+            self.accumulations[0],
+            self.tokens[0],
+            self.sizes,
+        )
+        recipe = RECIPES[variant](fast_accum=mode == "fast")
+        block = SquaredReLUMLP.from_float(*_random_layers(self.sizes, m, self.device), recipe)
+        timer.profile_launch(
+            partial(block, torch.randn(m, features, dtype=torch.bfloat16, device=self.device))
+        )
+        return f"{variant} block, {mode}, {features}x{hidden}, M = {m}, kernels {block.kernel_for(m)}"
+
+    def print(self, rows: Sequence[Row]) -> None:
+        columns.print_groups(
+            _COLUMNS, rows, lambda r: f"{r.features}x{r.hidden}, {r.m} tokens, {r.accumulation}"
+        )
+        columns.print_legend(
+            f"The speed-up is over {BASELINE}: row-wise _scaled_mm after quantizers that are compiled on a "
+            "GPU. Every FP8 variant accumulates as the title says. The weights are random, so sparsity costs "
+            f"far more error than in a model trained for it. ok: within {TOLERANCE:.0%} of the documented "
+            "arithmetic."
+        )
+
+
+def _run_mode(
     variants: Sequence[str],
     accumulation: str,
     sizes: Shape,
@@ -89,13 +130,6 @@ def run(
         yield from _measure(
             calls, {name: copies[0] for name, copies in blocks.items()}, x, sizes[1], accumulation
         )
-
-
-def profile(variant: str, fast: bool, sizes: Shape, m: int, device: torch.device) -> str:
-    """Launches one case for a profiler, and returns the names of its kernels."""
-    block = SquaredReLUMLP.from_float(*_random_layers(sizes, m, device), RECIPES[variant](fast_accum=fast))
-    timer.profile_launch(partial(block, torch.randn(m, sizes[0], dtype=torch.bfloat16, device=device)))
-    return block.kernel_for(m)
 
 
 def _random_layers(sizes: Shape, m: int, device: torch.device) -> tuple[nn.Linear, nn.Linear]:
@@ -191,3 +225,15 @@ def _fp8_block(
     fast: bool, first: Callable[..., Any], second: Callable[..., Any], x: Tensor, up: Operand, down: Operand
 ) -> Tensor:
     return scaled_mm(fast, Operand(*second(scaled_mm(fast, Operand(*first(x)), up))), down)
+
+
+_COLUMNS: list[Column[Row]] = [
+    Column("variant", lambda row: row.variant, words=True),
+    Column("time", lambda row: figure(row.us)),
+    Column("spread", lambda row: percent(row.spread)),
+    Column("speed-\nup", lambda row: ratio(row.speedup)),
+    Column("over\nbf16", lambda row: ratio(row.speedup_over_bf16)),
+    Column("error vs\nbf16", lambda row: percent(row.error_against_bf16, 1)),
+    Column("ok", lambda row: "" if row.error is None else verdict(row.correct), words=True),
+    kernels_column("kernels", lambda row: row.kernel or ""),
+]

@@ -1,26 +1,34 @@
 """The `fpx` suite: a whole layer beside PyTorch's dense one. The `fp8` suite times its layers here too."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Final
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hemibit.bench import floor
-from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer, require_room
+from hemibit.bench import columns, floor
+from hemibit.bench.driver import Rows, Suite, many, switch
+from hemibit.bench.layers import (
+    LLAMA_70B,
+    Case,
+    checked_cases,
+    linear_calls,
+    powers_of_two,
+    profile_layer,
+    random_layer,
+    recipes_option,
+    require_room,
+    shapes_option,
+    tokens_option,
+)
+from hemibit.console.options import as_dtype
+from hemibit.console.output import Column, figure, percent, print_table, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import DTYPE_NAMES, Progress
+from hemibit.measure.machine import DTYPE_NAMES
 from hemibit.measure.timer import Call, Timing
-from hemibit.nn.linear import Linear
-from hemibit.recipes import Recipe
-
-# The defaults, by device type.
-SHAPES: Final = {"cuda": ((8192, 8192), (10240, 8192), (57344, 8192), (8192, 28672)), "cpu": ((8192, 8192),)}
-TOKENS: Final = {"cuda": tuple(1 << power for power in range(10)), "cpu": (1, 16, 256)}
-DTYPES: Final = {"cuda": (torch.float16, torch.bfloat16), "cpu": (torch.bfloat16, torch.float32)}
 
 
 @dataclass(frozen=True)
@@ -54,37 +62,46 @@ class Row:
     eager_speedup: float | None = None
 
 
-@torch.no_grad()
-def run(
-    recipes: Sequence[Recipe],
-    shapes: Sequence[Shape],
-    tokens: Sequence[int],
-    dtypes: Sequence[torch.dtype],
-    device: torch.device,
-    *,
-    eager: bool,
-    progress: Progress,
-) -> list[Row]:
-    """Checks and times every combination. `eager` adds wall times to those of a GPU."""
-    for shape in shapes:
-        require_room(shape, max(tokens), len(recipes), device)
-    rows: list[Row] = []
-    for n, k in shapes:
-        for dtype in dtypes:
-            progress(f"Timing layers of {n}x{k} in {DTYPE_NAMES[dtype]}")
-            dense = random_layer(n, k, dtype, device)
-            cases = checked_cases(dense, recipes, tokens)
-            rows += _time_on_gpu(dense, cases, eager) if device.type == "cuda" else _time_on_cpu(dense, cases)
-    return rows
+class FPx(Suite[Row]):
+    """Time weight-only layers beside PyTorch's dense ones."""
 
+    example = "--shapes 4096x4096 --tokens 1,16"
+    recipes = recipes_option("fp6")
+    shapes = shapes_option(LLAMA_70B, "8192x8192")
+    tokens = tokens_option(powers_of_two(1, 512), "1,16,256")
+    dtypes = many(as_dtype, "fp16,bf16", cpu="bf16,fp32")
+    eager = switch("On a GPU, add wall times beside nn.Linear.")
 
-@torch.no_grad()
-def profile(recipe: Recipe, shape: Shape, m: int, dtype: torch.dtype, device: torch.device) -> str:
-    """Launches one case for a profiler, and returns the name of its kernel."""
-    require_room(shape, m, 1, device)
-    layer = Linear.from_float(random_layer(*shape, dtype, device), recipe)
-    timer.profile_launch(partial(layer, torch.randn(m, shape[1], dtype=dtype, device=device)))
-    return layer.kernel_for(m)
+    def check(self) -> None:
+        if self.eager:
+            self.require_gpu("--eager")
+
+    @torch.no_grad()
+    def run(self) -> Rows[Row]:
+        for shape in self.shapes:
+            require_room(shape, max(self.tokens), len(self.recipes), self.device)
+        for (n, k), dtype in itertools.product(self.shapes, self.dtypes):
+            self.progress(f"Timing layers of {n}x{k} in {DTYPE_NAMES[dtype]}")
+            dense = random_layer(n, k, dtype, self.device)
+            cases = checked_cases(dense, self.recipes, self.tokens)
+            on_gpu = self.device.type == "cuda"
+            yield from _time_on_gpu(dense, cases, self.eager) if on_gpu else _time_on_cpu(dense, cases)
+
+    def profile(self) -> str:
+        return profile_layer(self.recipes[0], self.shapes[0], self.tokens[0], self.dtypes[0], self.device)
+
+    def print(self, rows: Sequence[Row]) -> None:
+        for title, group in columns.grouped(rows, lambda r: f"{r.recipe}, {r.n}x{r.k}, {r.dtype}").items():
+            print_table(f"{title}; reading the weights takes {figure(group[0].read_us)} us", _TIMES, group)
+        columns.print_kernel_between(_CASE, "dense", rows)
+        if self.eager:
+            print_table("Eager wall time", _CASE + _EAGER, rows)
+        baselines = sorted({row.baseline for row in rows})
+        dense = baselines[0] if len(baselines) == 1 else f"the faster of {' and '.join(baselines)}"
+        columns.print_legend(
+            f"dense: {dense}. spread: the range of the samples, on the less steady side. read: speed as a "
+            "share of merely reading the packed weights."
+        )
 
 
 def _row(case: Case, baseline: str, theirs: Timing, ours: Timing, read_us: float) -> Row:
@@ -159,3 +176,28 @@ def _time_on_cpu(dense: nn.Linear, table: list[list[Case]]) -> Iterator[Row]:
         faster = min(baselines, key=lambda name: times[name].us)
         for case, read in zip(cases, reads, strict=True):
             yield _row(case, f"PyTorch {faster}", times[faster], times[case.layer], times[read].us)
+
+
+_CASE: list[Column[Row]] = [
+    columns.RECIPE,
+    columns.SHAPE,
+    Column("dtype", lambda row: row.dtype, words=True),
+    columns.M,
+]
+_TIMES: list[Column[Row]] = [
+    columns.M,
+    Column("dense", lambda row: figure(row.baseline_us)),
+    columns.HEMIBIT,
+    Column("spread", lambda row: percent(max(row.baseline_spread, row.hemibit_spread))),
+    columns.SPEEDUP,
+    columns.GB_PER_S,
+    Column("TFLOPS", lambda row: figure(row.tflops)),
+    Column("read", lambda row: percent(row.share_of_read)),
+    columns.OK,
+    columns.KERNEL,
+]
+_EAGER: list[Column[Row]] = [
+    Column("nn.Linear", lambda row: figure(row.eager_baseline_us)),
+    Column("hb.Linear", lambda row: figure(row.eager_hemibit_us)),
+    Column("speed-up", lambda row: ratio(row.eager_speedup)),
+]

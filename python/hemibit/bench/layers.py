@@ -1,24 +1,45 @@
-"""Random layers and their checked quantized forms, for the suites that time whole layers."""
+"""What the suites of linear layers share: their options, random layers, and checked quantized copies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hemibit.bench.accuracy import layer_tolerance, multiplied_input, reference_linear, relative_error
+from hemibit.bench.driver import many
+from hemibit.console.options import RECIPES_HELP, as_count, as_matrix_shape
 from hemibit.measure import timer
-from hemibit.measure.machine import require_memory
+from hemibit.measure.machine import DTYPE_NAMES, require_memory
 from hemibit.measure.timer import Call
 from hemibit.nn.linear import Linear
 from hemibit.nn.weight import QuantizedWeight
-from hemibit.recipes import Recipe
+from hemibit.recipes import Recipe, as_recipe
 
 Shape: TypeAlias = tuple[int, int]
 """N and K: output and input features."""
+
+LLAMA_70B: Final = "8192x8192,10240x8192,57344x8192,8192x28672"
+
+
+def recipes_option(default: str) -> list[Recipe]:
+    """The weights are random, so a sparse recipe may prune them."""
+    return many(partial(as_recipe, prune=True), default, RECIPES_HELP)
+
+
+def shapes_option(gpu: str | None, cpu: str | None, help: str = "Output by input features.") -> list[Shape]:
+    return many(as_matrix_shape, gpu, help, cpu=cpu, metavar="NxK,NxK")
+
+
+def tokens_option(gpu: str | None, cpu: str | None, help: str = "Tokens a call.") -> list[int]:
+    return many(as_count, gpu, help, cpu=cpu, metavar="M,M")
+
+
+def powers_of_two(first: int, last: int) -> str:
+    return ",".join(str(1 << power) for power in range(first.bit_length() - 1, last.bit_length()))
 
 
 @dataclass(frozen=True)
@@ -69,3 +90,13 @@ def checked_cases(dense: nn.Linear, recipes: Sequence[Recipe], tokens: Sequence[
 
 def linear_calls(x: Tensor, weights: Sequence[Tensor | QuantizedWeight]) -> list[Call]:
     return [partial(F.linear, x, weight) for weight in weights]  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def profile_layer(recipe: Recipe, shape: Shape, m: int, dtype: torch.dtype, device: torch.device) -> str:
+    """Launches one case for a profiler, and describes it."""
+    n, k = shape
+    require_room(shape, m, 1, device)
+    layer = Linear.from_float(random_layer(n, k, dtype, device), recipe)
+    timer.profile_launch(partial(layer, torch.randn(m, k, dtype=dtype, device=device)))
+    return f"{recipe.name}, {n}x{k}, {DTYPE_NAMES[dtype]}, M = {m}, kernel {layer.kernel_for(m)}"

@@ -5,16 +5,35 @@ dense ones. Among thousands of points noise alone would make some of each, so a 
 again, in turn with the point that it is compared with, and counts only if it fails both times.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Final, NamedTuple, TypeAlias
 
 import torch
+import typer
 from torch import Tensor, nn
 
-from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer, require_room
-from hemibit.measure import timer
-from hemibit.measure.machine import DTYPE_NAMES, Progress
+from hemibit.bench import columns
+from hemibit.bench.driver import Rows, Suite, many
+from hemibit.bench.layers import (
+    Case,
+    Shape,
+    checked_cases,
+    linear_calls,
+    profile_layer,
+    random_layer,
+    recipes_option,
+    require_room,
+    shapes_option,
+    tokens_option,
+)
+from hemibit.console.options import as_count, one_of
+from hemibit.console.output import Column, figure, percent, print_table, print_text, ratio
+from hemibit.measure import shapes, timer
+from hemibit.measure.machine import DTYPE_NAMES
 from hemibit.measure.timer import Call, Timing
 from hemibit.nn.weight import QuantizedWeight
 from hemibit.recipes import Recipe
@@ -25,13 +44,9 @@ LEAST_SPEEDUP: Final = 0.8
 """Asked of layers that have at least LARGE_WEIGHTS."""
 LARGE_WEIGHTS: Final = 16_000_000
 
-# The defaults, by device type.
-MODELS: Final = {"cuda": ("llama-3-8b", "qwen2.5-7b", "gpt2"), "cpu": ("gpt2",)}
-WAYS: Final = {"cuda": (1, 2, 4, 8), "cpu": (1,)}
-TOKENS: Final = {
-    "cuda": (3, 8, 16, 17, 32, 33, 64, 65, 100, 128, 200, 256, 1000, 1024),
-    "cpu": (3, 8, 16, 17, 32, 33),
-}
+MODELS: Final = (*shapes.SHAPES, "gpt2")
+_DEFAULT_MODELS: Final = {"cuda": ("llama-3-8b", "qwen2.5-7b", "gpt2"), "cpu": ("gpt2",)}
+_DEFAULT_WAYS: Final = {"cuda": (1, 2, 4, 8), "cpu": (1,)}
 
 
 @dataclass(frozen=True)
@@ -74,23 +89,74 @@ class Point(NamedTuple):
 Times: TypeAlias = Mapping[Point, Timing]
 
 
-@torch.no_grad()
-def run(
-    recipes: Sequence[Recipe],
-    shapes: Mapping[Shape, str],
-    tokens: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    progress: Progress,
-) -> list[Row]:
-    """Checks and times every combination. `shapes` says which layers have each."""
-    for shape in shapes:
-        require_room(shape, sum(tokens), len(recipes), device)  # every M's graph is alive at once
-    rows: list[Row] = []
-    for index, ((n, k), layers) in enumerate(shapes.items(), 1):
-        progress(f"Timing layers of {n}x{k}, shape {index} of {len(shapes)}")
-        rows += _sweep(random_layer(n, k, dtype, device), layers, recipes, sorted(tokens))
-    return rows
+class Models(Suite[Row]):
+    """Sweep real models' layers and their shards for cliffs and slow points."""
+
+    example = "--models gpt2 --ways 1,2"
+    recipes = recipes_option("fp6,fp8,fp6-a8,fp8-sparse,fp8-sparse-fast")
+    models = many(
+        one_of(MODELS),
+        None,
+        f"Of {', '.join(MODELS)}. Default: llama-3-8b,qwen2.5-7b,gpt2 on a GPU, gpt2 on a CPU.",
+    )
+    ways = many(as_count, None, "Tensor-parallel ranks. Default: 1,2,4,8 on a GPU, 1 on a CPU.")
+    shapes = shapes_option(None, None, "Output by input features, instead of models.")
+    tokens = tokens_option("3,8,16,17,32,33,64,65,100,128,200,256,1000,1024", "3,8,16,17,32,33")
+
+    def check(self) -> None:
+        if self.shapes and (self.models or self.ways):
+            raise typer.BadParameter("it replaces --models and --ways; give it alone", param_hint="--shapes")
+        models, ways = (
+            self.models or _DEFAULT_MODELS[self.device.type],
+            self.ways or _DEFAULT_WAYS[self.device.type],
+        )
+        self._layers = dict.fromkeys(self.shapes, "") or layer_shapes(models, ways)
+        self._dtype = shapes.default_dtype(self.device)
+
+    @torch.no_grad()
+    def run(self) -> Rows[Row]:
+        for shape in self._layers:  # the graphs of all numbers of tokens are alive at once
+            require_room(shape, sum(self.tokens), len(self.recipes), self.device)
+        for index, ((n, k), layers) in enumerate(self._layers.items(), 1):
+            self.progress(f"Timing layers of {n}x{k}, shape {index} of {len(self._layers)}")
+            yield from _sweep(
+                random_layer(n, k, self._dtype, self.device), layers, self.recipes, sorted(self.tokens)
+            )
+
+    def profile(self) -> str:
+        return profile_layer(
+            self.recipes[0], next(iter(self._layers)), self.tokens[0], self._dtype, self.device
+        )
+
+    def print(self, rows: Sequence[Row]) -> None:
+        _print_findings(rows)
+
+
+def layer_shapes(models: Sequence[str], ways: Sequence[int]) -> dict[Shape, str]:
+    """Each distinct shape and the layers that have it, such as "gpt2 up/4" for a 4-way shard."""
+    names: dict[Shape, list[str]] = defaultdict(list)
+    for model in models:
+        for (name, (n, k)), ranks in itertools.product(_block(model).items(), ways):
+            # This is the first rank's shard, which is the largest where the split is uneven.
+            shard = (n, -(-k // ranks)) if name in ("o", "down") else (-(-n // ranks), k)
+            names[shard].append(f"{model} {name}" + (f"/{ranks}" if ranks > 1 else ""))
+    return {shape: ", ".join(each) for shape, each in names.items()}
+
+
+def _block(model: str) -> dict[str, Shape]:
+    """A transformer block's layers. v is left out because it has the shape of k, and gate that of up."""
+    if model == "gpt2":
+        return {"qkv": (2304, 768), "up": (3072, 768), "o": (768, 768), "down": (768, 3072)}
+    fields = shapes.shape_fields(model)
+    size, inner = fields["hidden_size"], fields["intermediate_size"]
+    keys = size // fields["num_attention_heads"] * fields["num_key_value_heads"]
+    return {
+        "q": (size, size),
+        "k": (keys, size),
+        "up": (inner, size),
+        "o": (size, size),
+        "down": (size, inner),
+    }
 
 
 def _sweep(dense: nn.Linear, layers: str, recipes: Sequence[Recipe], tokens: Sequence[int]) -> Iterator[Row]:
@@ -165,3 +231,76 @@ def _saving(point: Point, other: Point, times: Times) -> float:
 
 def _speedup(point: Point, times: Times) -> float:
     return times[point.dense].us / times[point].us
+
+
+def _print_findings(rows: Sequence[Row]) -> None:
+    for group in columns.grouped(rows, lambda row: row.recipe).values():
+        _print_speedups(group)
+    if cliffs := [row for row in rows if row.cliff_m is not None]:
+        _print_cliffs(cliffs, rows)
+    if slow := [row for row in rows if row.too_slow]:
+        print_table("Slow points", _POINT + _SLOW, slow)
+    if wrong := [row for row in rows if not row.correct]:
+        print_table("WRONG results", [*_POINT, Column("error", lambda row: figure(row.error))], wrong)
+
+    large = [row for row in rows if row.n * row.k >= LARGE_WEIGHTS]
+    print_text()
+    print_text(
+        f"Cliffs, where more tokens cost over {CLIFF_SAVING:.0%} less: {len(cliffs)} of {len(rows)} points."
+    )
+    print_text(
+        f"Slow points, under {LEAST_SPEEDUP}x of dense {rows[0].dtype} on a layer of at least "
+        f"{LARGE_WEIGHTS // 10**6}M weights: {len(slow)} of {len(large)}."
+    )
+    if lowest := min(large, key=lambda row: row.speedup, default=None):
+        where = f"{lowest.recipe}, {lowest.n}x{lowest.k}, M = {lowest.m}"
+        print_text(f"The lowest speed-up on such a layer is {ratio(lowest.speedup)}: {where}.")
+    retimed = sum(row.second_us is not None for row in rows)
+    print_text(f"A point counts if it fails in two timings; {retimed} were timed again.")
+
+
+def _print_speedups(rows: Sequence[Row]) -> None:
+    """One recipe's rows: a line for each shape, and a column for each number of tokens."""
+    lines: dict[str, dict[int, Row]] = defaultdict(dict)
+    for row in rows:
+        lines[f"{row.n}x{row.k}"][row.m] = row
+
+    def speedup(m: int, shape: str) -> str:
+        return f"{lines[shape][m].speedup:.2f}"
+
+    table: list[Column[str]] = [
+        Column("shape", str),
+        *(Column(str(m), partial(speedup, m)) for m in sorted({row.m for row in rows})),
+        Column("layers", lambda shape: lines[shape][rows[0].m].layers, words=True),
+    ]
+    print_table(f"{rows[0].recipe}: speed-up over dense {rows[0].dtype}, by tokens", table, lines)
+
+
+def _print_cliffs(cliffs: Sequence[Row], rows: Sequence[Row]) -> None:
+    by_point: dict[object, Row] = {(row.recipe, row.n, row.k, row.m): row for row in rows}
+
+    def cheaper(row: Row) -> Row:
+        return by_point[row.recipe, row.n, row.k, row.cliff_m]
+
+    table: list[Column[Row]] = [
+        *_POINT,
+        Column("more", lambda row: str(row.cliff_m)),
+        Column("us", lambda row: figure(cheaper(row).hemibit_us)),
+        Column("kernel", lambda row: cheaper(row).kernel, words=True),
+        Column("saving", lambda row: percent(row.cliff_saving, 1)),
+    ]
+    print_table("Cliffs", table, cliffs)
+
+
+_POINT: list[Column[Row]] = [
+    columns.RECIPE,
+    columns.SHAPE,
+    columns.M,
+    Column("us", lambda row: figure(row.hemibit_us)),
+    columns.KERNEL,
+]
+_SLOW: list[Column[Row]] = [
+    Column("dense", lambda row: figure(row.baseline_us)),
+    columns.SPEEDUP,
+    Column("again", lambda row: ratio(row.second_speedup)),
+]

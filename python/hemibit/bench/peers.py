@@ -1,21 +1,49 @@
-"""One peer's layer beside hemibit's, for one recipe and shape."""
+"""The `peers` suite: whole layers beside other libraries' layers of the same number formats.
 
+A peer may crash, hang or spoil its CUDA context, so each layer runs in a process of its own. Compiling takes
+far longer than running, so a group of processes compiles at once. Then each is timed while the others wait.
+"""
+
+import itertools
 import math
+import os
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from typing import Final, cast
 
 import torch
 from torch import Tensor
 
 from hemibit import sparse
+from hemibit.bench import columns
 from hemibit.bench.accuracy import TOLERANCE, reference_linear, relative_error
-from hemibit.bench.adapters import Adapter, Peer
-from hemibit.bench.layers import Case, Shape, checked_cases, linear_calls, random_layer
+from hemibit.bench.adapters import PEERS, Adapter, Peer
+from hemibit.bench.driver import Rows, Suite, many, one, optional
+from hemibit.bench.layers import (
+    LLAMA_70B,
+    Case,
+    Shape,
+    checked_cases,
+    linear_calls,
+    random_layer,
+    recipes_option,
+    require_room,
+    shapes_option,
+    tokens_option,
+)
+from hemibit.bench.workers import started
+from hemibit.console.options import as_count, one_of, whole_number
+from hemibit.console.output import Column, figure, percent, print_table, print_text, ratio, verdict
 from hemibit.measure import timer
+from hemibit.measure.machine import free_memory, select_device
 from hemibit.measure.timer import Call
 from hemibit.nn.weight import rows_shape
 from hemibit.recipes import Recipe, SparseFP8
@@ -27,6 +55,8 @@ _FP8_INPUT_TOLERANCE: Final = 0.035
 _PANEL_ROWS: Final = 2048
 _WARM_UP_ROWS: Final = 256
 _MESSAGE_LENGTH: Final = 400
+_PROCESS_BYTES: Final = 3 << 30
+_PROCESSES_PER_CORE: Final = 2
 
 
 @dataclass(frozen=True)
@@ -70,6 +100,67 @@ class Job:
 
     def blank_row(self, m: int, note: str) -> Row:
         return Row(self.peer.name, self.version, self.recipe.name, *self.shape, m, note=note)
+
+
+class Peers(Suite[Row]):
+    """Time layers beside those of Humming and torchao, where they are installed."""
+
+    example = "--peers humming --recipes fp6"
+    peers = many(one_of(PEERS), ",".join(PEERS), "The other libraries.")
+    recipes = recipes_option("fp6,e2m1,fp8-a16,fp8,fp8-fast,fp6-a8-fast,fp8-sparse-fast")
+    shapes = shapes_option(LLAMA_70B, "8192x8192")
+    tokens = tokens_option("1,16,64,128,256,1024", "1,16")
+    processes = optional(as_count, "Layers compiled at once. Default: two a core, memory allowing.")
+    timeout = one(whole_number(1, 86400), "600", "Give a layer up if a step takes longer.", metavar="SECONDS")
+
+    def run(self) -> Rows[Row]:
+        most = min(_PROCESSES_PER_CORE * (os.cpu_count() or 1), free_memory(self.device) // _PROCESS_BYTES)
+        processes = self.processes or max(1, most)
+        for shape in self.shapes:
+            require_room(shape, max(self.tokens), 2, self.device)
+        for peer in (PEERS[name] for name in self.peers):
+            installed, jobs = _version(peer), []
+            for recipe, shape in itertools.product(self.recipes, self.shapes):
+                job = Job(peer, installed, recipe, shape, self.tokens, self.device)
+                if why_not := _obstacle(job):
+                    yield from (job.blank_row(m, why_not) for m in self.tokens)
+                else:
+                    jobs.append(job)
+            for first in range(0, len(jobs), processes):
+                yield from self._run_group(jobs[first : first + processes])
+
+    def _run_group(self, jobs: Sequence[Job]) -> Iterator[Row]:
+        """Leads the processes through the steps of `_serve`."""
+        self.progress(f"Starting {jobs[0].peer.name} for {len(jobs)} layers")
+        with started([partial(_serve, job) for job in jobs], self.timeout) as workers:
+            for worker in workers:
+                worker.receive()
+                worker.proceed()
+                worker.receive()
+            self.progress("Compiling and checking them")
+            for worker in workers:
+                worker.receive()
+            for job, worker in zip(jobs, workers, strict=True):
+                self.progress(f"Timing {job.recipe.name}, {job.shape[0]}x{job.shape[1]}")
+                worker.proceed()
+                # All rows are received first, so that saving them does not disturb the timing.
+                yield from [worker.receive() or job.blank_row(m, worker.failure) for m in job.tokens]
+
+    def worth_saving(self, rows: Sequence[Row]) -> bool:
+        return any(row.speedup is not None for row in rows)
+
+    def print(self, rows: Sequence[Row]) -> None:
+        for peer, own in columns.grouped(rows, lambda row: row.peer).items():
+            if timed := [row for row in own if row.speedup is not None]:
+                print_table(f"{peer} {timed[0].peer_version or ''}", _CASE + _TIMES, timed)
+                columns.print_kernel_between(_CASE, "peer", timed)
+            print_text()
+            _print_summary(peer, own)
+        if any(row.speedup is not None for row in rows):
+            columns.print_legend(
+                "The layers are in bf16. ok: the peer's result, then hemibit's. setting: the peer's fastest. "
+                "The summaries leave wrong results out."
+            )
 
 
 @dataclass(frozen=True)
@@ -164,3 +255,73 @@ class Trial:
         if isinstance(self._job.recipe, SparseFP8):
             layer.weight.copy_(sparse.prune(layer.weight))
         return layer
+
+
+@torch.no_grad()
+def _serve(job: Job, connection: Connection) -> None:
+    """Sends None after each step, then the rows; or else the text of a failure."""
+
+    def step_done() -> None:
+        torch.cuda.empty_cache()
+        connection.send(None)
+
+    os.dup2(2, 1)  # what a peer prints is no part of the results
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        try:
+            select_device(str(job.device))
+            trial = Trial(job)
+            step_done()
+            connection.recv()  # one loads at a time, for memory's sake
+            trial.load()
+            step_done()
+            trial.check()
+            step_done()
+            connection.recv()
+            for row in trial.rows():
+                connection.send(row)
+            del trial
+            torch.cuda.empty_cache()
+        except Exception as error:
+            connection.send(describe(error))
+        connection.recv()  # taking a context down would disturb the next timing
+
+
+def _version(peer: Peer) -> str | None:
+    try:
+        return version(peer.distribution)
+    except PackageNotFoundError:
+        return None
+
+
+def _obstacle(job: Job) -> str | None:
+    if find_spec(job.peer.name) is None:
+        return f"it is not installed; pip install {job.peer.distribution}"
+    return job.adapter.obstacle(job.recipe, job.device)
+
+
+def _print_summary(peer: str, rows: Sequence[Row]) -> None:
+    speedups: dict[str, list[float]] = defaultdict(list)
+    notes: dict[str, list[str]] = defaultdict(list)
+    for row in rows:
+        if row.speedup is not None and row.correct and row.peer_correct:
+            speedups[row.recipe].append(row.speedup)
+        if row.note:
+            notes[row.note].append(row.recipe)
+    for recipe, each in speedups.items():
+        print_text(
+            f"{recipe} is {ratio(min(each))} to {ratio(max(each))} as fast as {peer}, and slower at "
+            f"{sum(speedup < 1 for speedup in each)} of {len(each)} points."
+        )
+    for note, recipes in notes.items():
+        print_text(f"Left out for {peer} ({', '.join(dict.fromkeys(recipes))}): {note}")
+
+
+_CASE: list[Column[Row]] = [columns.RECIPE, columns.SHAPE, columns.M]
+_TIMES: list[Column[Row]] = [
+    Column("peer", lambda row: figure(row.peer_us)),
+    columns.HEMIBIT,
+    Column("spread", lambda row: percent(row.spread)),
+    columns.SPEEDUP,
+    Column("ok", lambda row: f"{verdict(bool(row.peer_correct))}, {verdict(bool(row.correct))}", words=True),
+    Column("setting", lambda row: row.setting or "", words=True),
+]

@@ -1,27 +1,30 @@
-"""The `sparse` suite: products with a 2:4 operand, beside cuSPARSELt and beside dense FP8."""
+"""The `sparse` suite: GEMMs with a 2:4 operand, beside cuSPARSELt and beside dense FP8."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final, Literal, TypeAlias
 
 import torch
+import typer
 from torch import Tensor
 
 from hemibit import fp8, sparse
+from hemibit.bench import columns
 from hemibit.bench.accuracy import fp8_tolerance, relative_error
+from hemibit.bench.driver import Rows, Suite, many, switch
 from hemibit.bench.fp8_operands import Check, Operand, rotation_times, scaled_mm
-from hemibit.bench.layers import Shape
+from hemibit.bench.layers import Shape, powers_of_two, shapes_option, tokens_option
+from hemibit.console.options import one_of
+from hemibit.console.output import Column, figure, percent, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import Progress, require_memory
+from hemibit.measure.machine import require_memory
 from hemibit.measure.timer import Call
 
 Side: TypeAlias = Literal["weights", "activations"]
 
 SIDES: Final[tuple[Side, ...]] = ("weights", "activations")
-SHAPES: Final = {"cuda": ((8192, 8192),), "cpu": ((2048, 2048),)}
-TOKENS: Final = {"cuda": tuple(1 << power for power in range(4, 13)), "cpu": (1, 16, 256)}
 
 # PyTorch plans each cuSPARSELt call on the host, so an eager call is no guide to the length of a graph.
 _GRAPH_CALLS: Final = 48
@@ -85,25 +88,45 @@ class _Case:
         return sparse.kernel_for(*self.tensors(), fast_accum=self.fast, sparse=self.side)
 
 
-def run(
-    sides: Sequence[Side],
-    accumulations: Sequence[str],
-    shapes: Sequence[Shape],
-    tokens: Sequence[int],
-    device: torch.device,
-    progress: Progress,
-) -> Iterator[Row]:
-    for accumulation, side, shape in itertools.product(accumulations, sides, shapes):
-        progress(f"Timing sparse {side} at {shape[0]}x{shape[1]}, {accumulation}")
-        for m in tokens:
-            yield _measure(_Case.random(side, accumulation == "fast", shape, m, device))
+class Sparse(Suite[Row]):
+    """Time 2:4 FP8 GEMMs beside cuSPARSELt and dense FP8."""
 
+    example = "--operands weights --tokens 16,512"
+    operands = many(one_of(SIDES), ",".join(SIDES), "Which operand is 2:4.")
+    shapes = shapes_option("8192x8192", "2048x2048")
+    tokens = tokens_option(powers_of_two(16, 4096), "1,16,256")
+    accumulations = many(one_of(("accurate", "fast")), None, "Default: accurate,fast.")
+    accurate = switch("Short for --accumulations accurate.")
 
-def profile(side: Side, fast: bool, shape: Shape, m: int, device: torch.device) -> str:
-    """Launches one case for a profiler, and returns the name of its kernel."""
-    case = _Case.random(side, fast, shape, m, device)
-    timer.profile_launch(partial(case.multiply, *case.tensors()))
-    return case.kernel()
+    def check(self) -> None:
+        if self.accurate and self.accumulations:
+            raise typer.BadParameter(
+                "it is short for --accumulations accurate; give only one", param_hint="--accurate"
+            )
+        self._modes = self.accumulations or (["accurate"] if self.accurate else ["accurate", "fast"])
+        self._sides = [side for side in SIDES if side in self.operands]
+
+    def run(self) -> Rows[Row]:
+        for mode, side, shape in itertools.product(self._modes, self._sides, self.shapes):
+            self.progress(f"Timing sparse {side} at {shape[0]}x{shape[1]}, {mode}")
+            for m in self.tokens:
+                yield _measure(_Case.random(side, mode == "fast", shape, m, self.device))
+
+    def profile(self) -> str:
+        mode, side, (n, k), m = self._modes[0], self._sides[0], self.shapes[0], self.tokens[0]
+        case = _Case.random(side, mode == "fast", (n, k), m, self.device)
+        timer.profile_launch(partial(case.multiply, *case.tensors()))
+        return f"sparse {side}, {mode}, {n}x{k}, M = {m}, kernel {case.kernel()}"
+
+    def print(self, rows: Sequence[Row]) -> None:
+        columns.print_groups(
+            _COLUMNS, rows, lambda r: f"GEMM only, sparse {r.sparse}, {r.n}x{r.k}, {r.accumulation}"
+        )
+        columns.print_legend(
+            "cuSPARSELt runs the best algorithm of its search, without scales, and has no choice of "
+            "accumulation; a dash marks a case that it refuses. over dense: beside the faster of hemibit's "
+            "and PyTorch's dense FP8, in the same accumulation. Errors are relative to float64."
+        )
 
 
 def _copies(weight: Tensor) -> list[Tensor]:
@@ -184,3 +207,16 @@ def _cusparselt(case: _Case) -> tuple[Callable[[Tensor], Tensor], Tensor] | None
         )
 
     return product, packed if is_weight else dense
+
+
+_COLUMNS: list[Column[Row]] = [
+    columns.M,
+    Column("cuSPARSELt", lambda row: figure(row.cusparselt_us)),
+    columns.HEMIBIT,
+    columns.SPREAD,
+    Column("speed-\nup", lambda row: ratio(row.speedup)),
+    Column("over\ndense", lambda row: ratio(row.speedup_over_dense)),
+    Column("error", lambda row: percent(row.error, 2)),
+    columns.OK,
+    columns.KERNEL,
+]

@@ -1,34 +1,95 @@
-"""The codecs of the `rowwise` suite, and the operators of PyTorch and FBGEMM that do the same."""
+"""What the table suites share: their options, their rows, and PyTorch's and FBGEMM's operators."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, Final, TypeAlias
 
 import torch
 from torch import Tensor
 
-from hemibit import hfp8, rowwise
+from hemibit.bench import columns, driver
+from hemibit.bench.driver import Suite, one, optional
+from hemibit.console.options import whole_number
+from hemibit.console.output import Column, figure, percent, ratio
+from hemibit.measure import timer
+from hemibit.measure.machine import DTYPE_NAMES
+from hemibit.measure.timer import Method, Timing
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
-Pair: TypeAlias = tuple[Function, Function]
-"""Quantizing, and restoring what that gave."""
 
 FBGEMM_DTYPES: Final = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 5}
 _TORCH_NAMES: Final = {8: "byte", 4: "4bit", 2: "2bit"}
 
+as_size: Final = whole_number(1, 1_000_000)
+
+
+class TableSuite(Suite[driver.Row]):
+    """Has the options of the timer that FBGEMM's benchmarks have."""
+
+    iters = optional(whole_number(1, 10_000), "Calls in each sample. Default: the timer's rule.")
+    warmup_runs = one(whole_number(0, 10_000), "2", "Untimed calls before the samples.")
+    flush_gpu_cache_size_mb = one(
+        whole_number(0, 1_000_000),
+        str(timer.COLD_BYTES >> 20),
+        "MiB of operands to rotate over. 0 leaves the cache warm.",
+    )
+
+    @property
+    def method(self) -> Method:
+        return Method(self.iters, self.warmup_runs, self.flush_gpu_cache_size_mb << 20)
+
 
 @dataclass(frozen=True)
-class Codec:
-    ours: Pair
-    half_step: float
-    """The most by which the format can change a value of a row that lies within [-1, 1]."""
-    fbgemm: Pair
-    """Only for calling if `has_fbgemm()`."""
-    pytorch: Pair | None = None
-    """For a CPU. It restores to float32, whatever the dtype."""
-    width_multiple: int = 1
+class CodecRow:
+    codec: str
+    direction: str
+    rows: int
+    width: int
+    dtype: str
+    correct: bool
+    hemibit_us: float
+    hemibit_spread: float
+    gb_per_s: float
+    """Of bytes read plus written."""
+    copy_us: float
+    share_of_copy: float
+    torch_us: float | None
+    speedup: float | None
+    fbgemm_us: float | None
+    speedup_over_fbgemm: float | None
+    launches: int | None = None
+
+
+def codec_row(
+    codec: str, direction: str, x: Tensor, moved: int, correct: bool, times: Mapping[str, Timing], copy: float
+) -> CodecRow:
+    """`x` is the float side of the case, and `times` has "hemibit" and the baselines that took it."""
+    ours = times["hemibit"]
+    pytorch, fbgemm = (times[side].us if side in times else None for side in ("torch", "fbgemm"))
+    return CodecRow(
+        codec=codec,
+        direction=direction,
+        rows=x.shape[0],
+        width=x.shape[1],
+        dtype=DTYPE_NAMES[x.dtype],
+        correct=correct,
+        hemibit_us=ours.us,
+        hemibit_spread=ours.spread,
+        gb_per_s=moved / ours.us / 1e3,
+        copy_us=copy,
+        share_of_copy=copy / ours.us,
+        torch_us=pytorch,
+        speedup=pytorch and pytorch / ours.us,
+        fbgemm_us=fbgemm,
+        speedup_over_fbgemm=fbgemm and fbgemm / ours.us,
+    )
+
+
+def spread_indices(length: int, count: int, device: torch.device) -> Tensor:
+    """Up to `count` evenly spread indices below `length`, the first and the last among them."""
+    return torch.linspace(0, length - 1, min(length, count), dtype=torch.float64).round().long().to(device)
 
 
 def pytorch_operator(bits: int, job: str) -> Any:
@@ -50,56 +111,25 @@ def fbgemm_operator(name: str, *arguments: object) -> Function:
     return lambda tensor: operator()(tensor, *arguments)
 
 
-def _integers(bits: int, half_scales: bool, dtype: torch.dtype) -> Codec:
-    layout, rate = ("NBitRowwiseQuantizedSBHalf", (bits,)) if half_scales else ("8BitRowwiseQuantized", ())
-    in_pytorch = half_scales == (bits < 8)
-    return Codec(
-        ours=(
-            lambda x: rowwise.quantize(x, bits, half_scales=half_scales),
-            lambda q: rowwise.dequantize(q, bits, dtype, half_scales=half_scales),
-        ),
-        half_step=1 / (2**bits - 1),
-        fbgemm=(
-            fbgemm_operator(f"FloatOrHalfToFused{layout}", *rate),
-            fbgemm_operator(f"Fused{layout}ToFloatOrHalf", *rate, FBGEMM_DTYPES[dtype]),
-        ),
-        pytorch=(pytorch_operator(bits, "prepack"), pytorch_operator(bits, "unpack")) if in_pytorch else None,
-        width_multiple=8 // bits,
-    )
+SHAPE: Final[Column[Any]] = Column("shape", lambda row: f"{row.rows}x{row.width}")
+OURS: Final = (columns.HEMIBIT, columns.SPREAD, columns.GB_PER_S)
+TORCH: Final[tuple[Column[Any], ...]] = (Column("torch", lambda row: figure(row.torch_us)), columns.SPEEDUP)
+CODEC_LEGEND: Final = (
+    "spread: the range of hemibit's samples. GB/s: bytes read plus written. copy: speed as a share of a copy "
+    "that moves as many."
+)
 
 
-def _hfp8(ebits: int, bias: int, max_pos: float, dtype: torch.dtype) -> Codec:
-    return Codec(
-        ours=(
-            lambda x: hfp8.quantize(x, ebits, bias, max_pos),
-            lambda q: hfp8.dequantize(q, ebits, bias, dtype),
-        ),
-        half_step=2.0 ** (ebits - 9),
-        fbgemm=(
-            fbgemm_operator("FloatToHFP8Quantized", ebits, bias, max_pos),
-            fbgemm_operator("HFP8QuantizedToFloat", ebits, bias),
-        ),
-    )
-
-
-def _fp8_rows(dtype: torch.dtype) -> Codec:
-    return Codec(
-        ours=(rowwise.quantize_fp8, lambda q: rowwise.dequantize_fp8(q, dtype=dtype)),
-        half_step=2.0**-5 / 0.9375,
-        fbgemm=(
-            fbgemm_operator("FloatToFP8RowwiseQuantized", True),
-            fbgemm_operator("FP8RowwiseQuantizedToFloat", True, FBGEMM_DTYPES[dtype]),
-        ),
-    )
-
-
-CODECS: Final[dict[str, Callable[[torch.dtype], Codec]]] = {
-    "int8": partial(_integers, 8, False),
-    "int4": partial(_integers, 4, True),
-    "int2": partial(_integers, 2, True),
-    "int8-half": partial(_integers, 8, True),
-    "hfp8-e4": partial(_hfp8, 4, 14, 1.875),
-    "hfp8-e5": partial(_hfp8, 5, 30, 1.75),
-    "fp8-rows": _fp8_rows,
-}
-"""Each makes the codec for the dtype that is quantized and restored."""
+def codec_columns(rows: Sequence[CodecRow]) -> list[Column[CodecRow]]:
+    fbgemm: list[Column[CodecRow]] = [
+        Column("FBGEMM", lambda row: figure(row.fbgemm_us)),
+        Column("speed-up", lambda row: ratio(row.speedup_over_fbgemm)),
+    ]
+    return [
+        SHAPE,
+        *OURS,
+        Column("copy", lambda row: percent(row.share_of_copy)),
+        *(TORCH if any(row.torch_us for row in rows) else ()),
+        *(fbgemm if any(row.fbgemm_us for row in rows) else ()),
+        columns.OK,
+    ]

@@ -7,13 +7,12 @@ import typer
 
 from hemibit._text import format_bytes
 from hemibit.console import options
-from hemibit.console.options import as_dtype, one_of, parse_one
+from hemibit.console.options import as_bits, as_dtype, parse_one
 from hemibit.console.output import Column, percent, print_json, print_table, print_text, progress_bar, ratio
 from hemibit.console.paths import check_outputs, printing_beside
 from hemibit.table_files import stream
 from hemibit.table_files.plan import Plan, make_plan
 from hemibit.table_files.stream import Outcome
-from hemibit.table_recipes import BITS
 
 _COLUMNS: list[Column[Outcome]] = [
     Column("table", lambda table: table.name, words=True, max_width=40),
@@ -27,10 +26,6 @@ _LOSS_COLUMNS: list[Column[Outcome]] = [
     Column("smaller", lambda table: ratio(table.bytes_before / table.bytes_after if table.rows else None)),
     Column("error", lambda table: percent(table.error, 2)),
 ]
-
-
-def as_bits(text: str) -> int:
-    return int(one_of([str(bits) for bits in BITS])(text))
 
 
 def command(

@@ -16,15 +16,11 @@ Choice = TypeVar("Choice")
 
 _RESULT_SUFFIXES: Final = (".csv", ".toml", ".png", ".svg", ".pdf")
 
-Mode = Annotated[
-    DecodeMode | None,
-    typer.Option(
-        "--decode-mode",
-        metavar="MODE",
-        help="compiled (torch.compile, and a CUDA graph on a GPU), graph (the CUDA graph alone) or eager. "
-        "Default: compiled on a GPU, eager on a CPU.",
-    ),
-]
+DECODE_MODE_HELP: Final = (
+    "compiled (torch.compile, and a CUDA graph on a GPU), graph (the CUDA graph alone) or eager. "
+    "Default: compiled on a GPU, eager on a CPU."
+)
+Mode = Annotated[DecodeMode | None, typer.Option("--decode-mode", metavar="MODE", help=DECODE_MODE_HELP)]
 Dtype = Annotated[
     str | None,
     typer.Option(

@@ -10,7 +10,7 @@ import typer
 
 from hemibit.measure.machine import DTYPES
 from hemibit.planning.plan import Plan
-from hemibit.table_recipes import AnyRecipe, as_any_recipe
+from hemibit.table_recipes import BITS, AnyRecipe, as_any_recipe
 
 Item = TypeVar("Item")
 
@@ -19,23 +19,11 @@ RECIPES_HELP: Final = (
     "or with 2:4 sparsity fp8-sparse and fp8-sparse-act. These accumulate accurately; "
     "the suffix -fast asks for fast accumulation, and -invariant for batch invariance."
 )
-Recipes = Annotated[str, typer.Option("--recipes", metavar="A,B", help=RECIPES_HELP)]
-Eager = Annotated[bool, typer.Option("--eager", help="On a GPU, add wall times beside nn.Linear.")]
 Device = Annotated[
     str | None,
     typer.Option("--device", metavar="NAME", help="cpu, cuda or cuda:N. Default: a GPU if one can be used."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
-Outfile = Annotated[
-    Path | None, typer.Option("--outfile", metavar="FILE", help="Also write the rows as CSV.")
-]
-Profile = Annotated[
-    bool,
-    typer.Option(
-        "--profile",
-        help="Instead of timing, launch the first case once, cold, between cudaProfilerStart and Stop.",
-    ),
-]
 
 
 def parse_one(flag: str, text: str, parse: Callable[[str], Item]) -> Item:
@@ -76,10 +64,20 @@ def as_dtype(text: str) -> torch.dtype:
     raise ValueError(f"expected one of {', '.join(DTYPES)}, got {text!r}")
 
 
-def as_count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) == 0:
-        raise ValueError(f"expected a whole number from 1 to 999999999, got {text!r}")
-    return int(text)
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
+            raise ValueError(f"expected a whole number from {least} to {most}, got {text!r}")
+        return int(text)
+
+    return parse
+
+
+as_count: Final = whole_number(1, 999_999_999)
+
+
+def as_bits(text: str) -> int:
+    return int(one_of([str(bits) for bits in BITS])(text))
 
 
 def as_matrix_shape(text: str) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The `peers` suite: whole layers beside other libraries' layers of the same number formats.
+"""The libraries that the `peers` suite times.
 
 A peer is a row in `PEERS` and a module that is an `Adapter`. None of them is a dependency.
 """
