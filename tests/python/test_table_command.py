@@ -122,7 +122,9 @@ def test_foreign_rows_pass_at_their_own_rate(run_json, monkeypatch, bits, width)
 
 
 def test_fbgemms_rows_pass_at_their_own_rate(run_json, vectors):
-    cases = [(8, case[key]) for case in vectors("rowwise_8bit").values() for key in ("q", "q_cuda")]
+    cases = [
+        (8, case[key]) for case in vectors("rowwise_8bit").values() for key in case if key.startswith("q")
+    ]
     cases += [(int(name[1]), case["q"]) for name, case in vectors("rowwise_nbit").items() if name[1] != "8"]
     for bits, rows in cases:
         np.save("q.npy", rows.flatten(0, -2).numpy())

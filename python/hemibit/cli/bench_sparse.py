@@ -185,7 +185,8 @@ def _print_sparse(rows: Sequence[sparse_gemm.Row]) -> None:
     print_text(
         "Times are medians in microseconds. cuSPARSELt runs the best algorithm of its search, without "
         "scales, and has no choice of accumulation; a dash marks a case that it refuses. over dense: beside "
-        "the faster of hemibit's and PyTorch's dense FP8, in the same accumulation. Errors are relative to float64."
+        "the faster of hemibit's and PyTorch's dense FP8, in the same accumulation. Errors are relative to "
+        "float64."
     )
 
 

@@ -73,7 +73,8 @@ def _unpack(codes: Bytes, bits: int) -> Bytes:
 
 
 def _has_extremes(codes: Bytes, bits: int) -> Mask:
-    return np.logical_and((codes == 0).any(1), (codes == 2**bits - 1).any(1))
+    both: Mask = (codes == 0).any(1) & (codes == 2**bits - 1).any(1)
+    return both
 
 
 def _has_half_scales(rows: Bytes) -> bool:
