@@ -135,7 +135,10 @@ class FP8(Suite[Row]):
 
     def run(self) -> Rows[Row]:
         for part in self.parts:
-            yield from {"gemm": self._gemm, "layers": self._layers.run, "quantizer": self._quantizer}[part]()
+            if part == "layers":
+                yield from self._layers.run()
+            else:
+                yield from self._gemm() if part == "gemm" else self._quantizer()
 
     def _gemm(self) -> Iterator[GemmRow]:
         """Checks every combination on normal and on uniform [0, 1) data, and times it on the normal."""
