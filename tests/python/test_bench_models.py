@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import hemibit as hb
-from hemibit.bench import models, shapes, timer
-from hemibit.bench.model_layers import layer_shapes
+from hemibit.bench import models
+from hemibit.bench.models import layer_shapes
+from hemibit.measure import shapes, timer
 from hemibit.roofline.cases import of_model
 
 SMALL = ("bench", "models", "--device", "cpu", "--shapes", "40x64")
@@ -32,7 +33,9 @@ def script(monkeypatch):
 
 
 def sweep(tokens, shape=(40, 64)):
-    return models.run([hb.FPx(3, 2)], {shape: ""}, tokens, torch.float32, torch.device("cpu"), lambda _: None)
+    return list(
+        models.Models(torch.device("cpu"), recipes=[hb.FPx(3, 2)], shapes=[shape], tokens=tokens).run()
+    )
 
 
 @pytest.mark.parametrize("name", ["llama-3-8b", "qwen2.5-7b", "gpt2"])
@@ -87,8 +90,8 @@ def test_every_default_recipe_is_checked_and_saved(run_json, device, tmp_path):
     path = tmp_path / "models.csv"
     options = ("--models", "tiny", "--ways", "8", "--tokens", "3,17", "--device", device, "--outfile", path)
     rows = run_json("bench", "models", *options)["rows"]
-    assert len(rows) == len(list(csv.DictReader(path.read_text().splitlines()))) == 5 * 2 * 4
-    assert {row["recipe"] for row in rows} == {"fp6", "fp8", "fp6-a8", "fp8-sparse"}
+    assert len(rows) == len(list(csv.DictReader(path.read_text().splitlines()))) == 5 * 2 * 5
+    assert {row["recipe"] for row in rows} == {"fp6", "fp8", "fp6-a8", "fp8-sparse", "fp8-sparse-fast"}
     for row in rows:
         assert row["correct"]
         assert row["speedup"] == pytest.approx(row["baseline_us"] / row["hemibit_us"])

@@ -4,8 +4,8 @@ from typing import Final
 
 import torch
 
-from hemibit.bench.machine import Progress
 from hemibit.kernels import kernel_limits
+from hemibit.measure.machine import Progress
 from hemibit.roofline.cases import GENERATORS
 from hemibit.roofline.devices import Device, Figure, lookup
 from hemibit.roofline.estimates import BF16, Shape, fit
@@ -21,11 +21,11 @@ SHAPES: Final = (
     Shape(16384, 6144, 12288),
     Shape(14336, 7168, 28672),
 )
-RECIPES: Final = (BF16, "fp6", "fp8", "fp8-fast", "fp6-a8", "fp8-sparse")
+RECIPES: Final = (BF16, "fp6", "fp8", "fp8-fast", "fp6-a8", "fp8-sparse-fast")
 """Between them they depend on every figure."""
 
 HELD_OUT_CASES: Final = (*GENERATORS["pow2"], *GENERATORS["llama"], *GENERATORS["fpx"])
-HELD_OUT_RECIPES: Final = ("fp8", "fp6", "fp8-sparse")
+HELD_OUT_RECIPES: Final = ("fp8", "fp6", "fp8-sparse", "fp8-sparse-fast")
 
 
 def calibrate(gpu: torch.device, progress: Progress) -> tuple[Device, Measured]:

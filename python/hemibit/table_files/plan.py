@@ -10,13 +10,14 @@ from typing import Final, TypeAlias
 import torch
 from torch import Tensor
 
+from hemibit._atomic import is_stream
 from hemibit._text import some_of
 from hemibit.checkpoint import manifest, tensor_files
 from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.nn.table import QuantizedTable, check_rows, check_table, empty_table, stored_recipe
 from hemibit.ops.native import FLOAT_DTYPES
 from hemibit.table_files import npy
-from hemibit.table_recipes import IntRows
+from hemibit.table_recipes import IntRows, as_table_recipe
 
 Stored: TypeAlias = StoredTensor | npy.StoredMatrix
 
@@ -34,6 +35,8 @@ class Table:
     """How messages name it."""
     source: Stored
     recipe: IntRows
+    recorded: bool
+    """Whether the source records the bit rate. Otherwise it is the user's word."""
     width: int
     result: Tensor
     """On the meta device."""
@@ -46,6 +49,7 @@ class Table:
 @dataclass(frozen=True)
 class Plan:
     target: Path
+    writes_npy: bool
     tables: list[Table]
     copied: list[StoredTensor]
     metadata: dict[str, str]
@@ -66,28 +70,30 @@ def make_plan(
 ) -> Plan:
     """The arguments are the command's, as docs/commands.md describes them."""
     tensors, metadata = _read_header(source)
-    if target.suffix.lower() not in (".npy", ".safetensors"):
-        raise ValueError(f"cannot write {target}: its name must end in .npy or .safetensors")
-    if target.exists() and target.samefile(source):
-        raise ValueError(f"cannot write {target}: it is the input, which would be lost")
+    writes_npy = _writes_npy(target, tensors)
     if manifest.METHOD in metadata:
         raise ValueError(f"{source} is a hemibit checkpoint, whose recipes would no longer match its tensors")
 
     names = _choose(source, tensors, patterns, restore, bits)
     tables = [_plan_table(name, tensors, bits, dtype) for name in names]
-    if is_npy(target):
+    if writes_npy:
         if len(tables) > 1:
             raise ValueError(f"a .npy file holds one table; choose it with --tensor: {some_of(names, 5)}")
         if tables[0].result.dtype not in npy.DTYPES.values():
             raise ValueError("a .npy file cannot hold bf16; choose another --dtype, or write .safetensors")
-        return Plan(target, tables, [], {})
+        return Plan(target, True, tables, [], {})
     replaced = {*names, *(name + FORMAT_SUFFIX for name in names)}
     others = [each for name, each in tensors.items() if name not in replaced]
-    return Plan(target, tables, [each for each in others if isinstance(each, StoredTensor)], metadata)
+    return Plan(target, False, tables, [each for each in others if isinstance(each, StoredTensor)], metadata)
 
 
-def is_npy(target: Path) -> bool:
-    return target.suffix.lower() == ".npy"
+def _writes_npy(target: Path, tensors: Mapping[str, Stored]) -> bool:
+    """The target's name decides. A stream whose name does not gets the format of the source."""
+    if target.suffix.lower() in (".npy", ".safetensors"):
+        return target.suffix.lower() == ".npy"
+    if not is_stream(target):
+        raise ValueError(f"cannot write {target}: its name must end in .npy or .safetensors")
+    return isinstance(tensors.get(_NPY_NAME), npy.StoredMatrix)
 
 
 def _read_header(path: Path) -> tuple[Mapping[str, Stored], dict[str, str]]:
@@ -153,11 +159,12 @@ def _plan_table(
         raise ValueError(f"{label} must have 1 to {MAX_WIDTH} columns, got {columns}")
 
     if source.dtype == torch.uint8:
-        recipe = _recipe_of_rows(label, stored_format, bits)
+        recorded = _recorded_recipe(label, source, stored_format)
+        recipe = _recipe_of_rows(label, recorded, bits)
         rows = torch.empty(source.shape, dtype=torch.uint8, device="meta")
         check_rows(label, rows, recipe)
         result = QuantizedTable(rows, recipe, dtype or torch.float32).dequantize()
-        return Table(name, label, source, recipe, result.shape[1], result)
+        return Table(name, label, source, recipe, recorded is not None, result.shape[1], result)
 
     if dtype is not None:
         raise ValueError(f"--dtype is for restoring, but {label} is not quantized")
@@ -167,15 +174,25 @@ def _plan_table(
     values = torch.empty(source.shape, dtype=torch.float32, device="meta")
     check_table(label, values, recipe)
     result = empty_table(recipe, height, columns, values.device, values.dtype).rows
-    return Table(name, label, source, recipe, columns, result)
+    return Table(name, label, source, recipe, False, columns, result)
 
 
-def _recipe_of_rows(label: str, stored_format: Stored | None, bits: int | None) -> IntRows:
-    if stored_format is None:
+def _recorded_recipe(label: str, source: Stored, stored_format: Stored | None) -> IntRows | None:
+    if stored_format is not None:
+        return stored_recipe(f"the format of {label}", stored_format.read(slice(None)))
+    if not isinstance(source, npy.StoredMatrix) or source.recipe is None:
+        return None
+    try:
+        return as_table_recipe(source.recipe)
+    except ValueError:
+        raise ValueError(f"{label} is {source.recipe!r}; a later version of hemibit may read it") from None
+
+
+def _recipe_of_rows(label: str, recorded: IntRows | None, bits: int | None) -> IntRows:
+    if recorded is None:
         if bits is None:
             raise ValueError(f"{label} holds packed rows, which do not record their bit rate; give --bits")
         return IntRows(bits)
-    recipe = stored_recipe(f"the format of {label}", stored_format.read(slice(None)))
-    if bits not in (None, recipe.bits):
-        raise ValueError(f"{label} is {recipe.name}, but --bits is {bits}")
-    return recipe
+    if bits not in (None, recorded.bits):
+        raise ValueError(f"{label} is {recorded.name}, but --bits is {bits}")
+    return recorded

@@ -1,4 +1,4 @@
-"""The `peers` suite: whole layers beside other libraries' layers of the same number formats.
+"""The libraries that the `peers` suite times.
 
 A peer is a row in `PEERS` and a module that is an `Adapter`. None of them is a dependency.
 """
@@ -20,8 +20,8 @@ class Peer(NamedTuple):
 
 
 PEERS: Final = {
-    "humming": Peer("humming", "humming-kernels", "hemibit.bench.peers.humming"),
-    "torchao": Peer("torchao", "torchao", "hemibit.bench.peers.torchao"),
+    "humming": Peer("humming", "humming-kernels", "hemibit.bench.adapters.humming"),
+    "torchao": Peer("torchao", "torchao", "hemibit.bench.adapters.torchao"),
 }
 
 
