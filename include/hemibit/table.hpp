@@ -49,9 +49,10 @@ struct Indices {
   bool is_int64 = true;
 };
 
-/// The bytes of a row that holds NaN or infinity, or whose scale or bias overflows, are unspecified.
+/// A row that holds NaN or infinity, or whose scale or bias overflows, gets a NaN scale and restores as NaN.
 void quantize_table(const Context& context, ConstMatrix x, Table table);
 
+/// A value beyond the range of out's dtype saturates, here and in `dequantize_mixed` and `embedding`.
 void dequantize_table(const Context& context, ConstTable table, Matrix out);
 
 /// Writes what each row of `table` lost of the same row of `x`.

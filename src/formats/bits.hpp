@@ -107,6 +107,8 @@ inline constexpr std::uint32_t kFloatMagnitudeMask = 0x7FFFFFFF;
 inline constexpr std::uint32_t kFloatInfinityBits = 0x7F800000;
 inline constexpr std::uint32_t kQuietNanBits = 0x7FC00000;
 
+HEMIBIT_HD bool is_finite(float value) { return (bits_of(value) & kFloatMagnitudeMask) < kFloatInfinityBits; }
+
 /// 2^exponent, for -126 <= exponent <= 127.
 HEMIBIT_HD float power_of_two(int exponent) {
   return float_of(static_cast<std::uint32_t>(exponent + 127) << 23);

@@ -2,9 +2,13 @@
 //
 //   | codes | scale | bias |    or, scale first,    | scale | bias | codes |
 //
-// A codec has kBits in a code, a Scale type, and three functions. `fit` takes a row's minimum and maximum,
-// and a function that rounds to Scale. `encode` leaves a code in the low byte of each lane, and `decode`
-// takes a code in each lane.
+// A codec has kBits in a code, a Scale type, and these functions:
+//
+//   fit(lo, hi, to_scale)     the scales for a row with this minimum and maximum; `to_scale` rounds to Scale
+//   encode(x, bias, gain)     leaves a code in the low byte of each lane
+//   decode(code, scales)      takes a code in each lane
+//   is_within(scales, limit)  true only if no code decodes to a magnitude above `limit`
+//   without_overflow(scales)  moves a scale that was rounded so that the top code overflows float32
 #pragma once
 
 #include <cstdint>
@@ -31,7 +35,11 @@ struct RowFit {
   Real gain;
 };
 
+template <int kCodeBits>
 struct IntegerRows {
+  static constexpr int kBits = kCodeBits;
+  static constexpr float kTop = (1 << kBits) - 1;
+
   /// The code of `x`, before it is rounded and clamped.
   template <class Real>
   [[nodiscard]] HEMIBIT_HD static Real level(Real x, float bias, float gain) {
@@ -42,10 +50,18 @@ struct IntegerRows {
   [[nodiscard]] HEMIBIT_HD static Real decode(lanes::IntsOf<Real> code, RowScales row) {
     return lanes::fused(lanes::to_real<Real>(code), row.scale, lanes::splat<Real>(row.bias));
   }
+
+  [[nodiscard]] HEMIBIT_HD static bool is_within(RowScales row, float limit) {
+    return (kTop * __builtin_fabsf(row.scale)) + __builtin_fabsf(row.bias) <= limit;
+  }
+
+  [[nodiscard]] HEMIBIT_HD static RowScales without_overflow(RowScales row) {
+    while (!is_finite(lanes::fused(kTop, row.scale, row.bias))) row.scale = float_of(bits_of(row.scale) - 1);
+    return row;
+  }
 };
 
-struct Int8Rows : IntegerRows {
-  static constexpr int kBits = 8;
+struct Int8Rows : IntegerRows<8> {
   using Scale = float;
 
   /// The epsilon is in the gain but not in the scale. That is part of the format.
@@ -62,9 +78,9 @@ struct Int8Rows : IntegerRows {
 };
 
 template <int kCodeBits>
-struct HalfScaleRows : IntegerRows {
-  static constexpr int kBits = kCodeBits;
-  static constexpr float kTop = (1 << kBits) - 1;
+struct HalfScaleRows : IntegerRows<kCodeBits> {
+  using IntegerRows<kCodeBits>::kTop;
+  using IntegerRows<kCodeBits>::level;
   using Scale = Float16;
 
   /// The bias may round above `hi`, and the scale is then negative.
@@ -104,8 +120,44 @@ struct Fp8Rows {
     return elements.decode<Real>(code) / row.scale;
   }
 
+  /// No code of either HFP8 format has a magnitude of 2 or more.
+  [[nodiscard]] HEMIBIT_HD static bool is_within(RowScales row, float limit) {
+    return row.scale >= 2 / limit;
+  }
+
+  [[nodiscard]] HEMIBIT_HD RowScales without_overflow(RowScales row) const {
+    while (!is_finite(elements.max_pos() / row.scale)) row.scale = float_of(bits_of(row.scale) + 1);
+    return row;
+  }
+
   Hfp8Codec elements;
 };
+
+/// The scales that `fit` gives a row with no magnitude above this can be stored without `checked_scales`.
+inline constexpr float kLargestOrdinary = kLargestFinite<Float16>;
+
+/// What any row stores, given the scales from `fit`. A row that cannot be stored gets a NaN scale, so that it
+/// restores as NaN. The caller must then write zeros for its codes.
+template <class Codec>
+HEMIBIT_HD RowScales checked_scales(const Codec& codec, RowScales fitted, bool elements_are_finite) {
+  if (elements_are_finite && is_finite(fitted.scale) && is_finite(fitted.bias))
+    return codec.without_overflow(fitted);
+  return {float_of(kFloatMagnitudeMask), 0};  // every device narrows this NaN to the same float16
+}
+
+/// Whether rounding a value of this row to T might overflow, so that it must go through `saturate_finite`.
+template <class T, class Codec>
+HEMIBIT_HD bool may_overflow(RowScales row) {
+  constexpr bool kIsSafe = std::is_same_v<T, float> ||
+                           (std::is_same_v<T, BFloat16> && std::is_same_v<typename Codec::Scale, Float16>);
+  return !kIsSafe && !Codec::is_within(row, kLargestFinite<T>);
+}
+
+/// Brings a finite value into T's range. Infinity comes only from a damaged row, and stays, as NaN does.
+template <class T>
+HEMIBIT_HD float saturate_finite(float value) {
+  return is_finite(value) ? larger(-kLargestFinite<T>, lesser(value, kLargestFinite<T>)) : value;
+}
 
 /// Calls `body` with the codec's description.
 template <class Body>

@@ -149,6 +149,56 @@ TEST_P(CpuTable, RowsFollowTheirDefinition) {
   });
 }
 
+/// The bytes of a row that cannot be stored: zeros, and a NaN scale.
+Bytes nan_row(RowFormat format, int cols) {
+  Bytes bytes(packed_row_bytes(format.codec, cols));
+  const std::int64_t size = packed_row_bytes(format.codec, 0) / 2;
+  const auto scale = format.scale_first ? bytes.begin() : bytes.end() - (2 * size);
+  std::fill_n(scale, size, 0xFF);
+  scale[size - 1] = 0x7F;
+  return bytes;
+}
+
+TEST_P(CpuTable, ARowWithNanOrInfinityRestoresAsNan) {
+  for_each_case([](RowFormat format, DType dtype, int cols) {
+    Dense x = varied_rows(dtype, 40, cols, 0);
+    PackedTable expected(format, x, 0);
+    const Bytes marked = nan_row(format, cols);
+    // The rows are so far apart that a batch has only one of them.
+    for (const int row : {2, 20, 39}) {
+      x.set(row, (row * 7 + (cols / 3)) % cols,
+            std::array{NAN, -NAN, INFINITY, -INFINITY, NAN}[(cols + row) % 5]);
+      std::ranges::copy(marked, expected.bytes.begin() + (row * std::ssize(marked)));
+    }
+    Bytes bytes(expected.bytes.size(), kPoison);
+    quantize_table({}, x.in(), expected.at(bytes.data()));
+    EXPECT_EQ(bytes, expected.bytes);
+
+    Dense y(dtype, x.rows, cols);
+    dequantize_table({}, expected.view(), y.out());
+    for (int col = 0; col < cols; ++col)
+      ASSERT_TRUE(std::isnan(y.get(20, col)) && std::isfinite(y.get(21, col)));
+  });
+}
+
+TEST_P(CpuTable, RowsAtTheTopOfADtypeRestoreFiniteUnlessTheirScalesOverflow) {
+  for_each_case([](RowFormat format, DType dtype, int cols) {
+    const float top = visit(dtype, []<class T>(T) { return kLargestFinite<T>; });
+    Dense x(dtype, 64, cols);
+    x.fill([&](auto row, auto col) { return (col == 0 ? top : top / 67 * row) * (row % 2 == 0 ? 1 : -1); });
+    const std::int64_t row_bytes = packed_row_bytes(format.codec, cols);
+    Bytes bytes(x.rows * row_bytes);
+    quantize_table({}, x.in(), {bytes.data(), format, x.rows, cols, row_bytes});
+    Dense y(dtype, x.rows, cols);
+    dequantize_table({}, {bytes.data(), format, x.rows, cols, row_bytes}, y.out());
+    const bool overflows = dtype != DType::kFloat16 && packed_row_bytes(format.codec, 0) == 4;
+    for (int row = 0; row < x.rows; ++row) {
+      ASSERT_TRUE(overflows ? std::isnan(y.get(row, 0)) : std::abs(y.get(row, 0) - x.get(row, 0)) < top / 100)
+          << "row " << row << " restores as " << y.get(row, 0);
+    }
+  });
+}
+
 TEST_P(CpuTable, LookupsReadTheirRowsInOrder) {
   std::vector<std::int64_t> indices(60);
   std::ranges::generate(indices,

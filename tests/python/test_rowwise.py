@@ -33,10 +33,16 @@ def target(request):
         yield "cuda" if request.param == "cuda" else "cpu"
 
 
+def saturated(y):
+    """Where FBGEMM rounds a finite value to infinity, hemibit gives the dtype's largest."""
+    return y.clamp(-torch.finfo(y.dtype).max, torch.finfo(y.dtype).max)
+
+
 def check_vectors(case, quantize, dequantize, device):
     assert same_bits(quantize(case["x"].to(device)), case["q"])
+    assert case["y_f32"].isfinite().all()
     for name, dtype in OUTPUTS.items():
-        expected = case.get(name, case["y_f32"].to(dtype))
+        expected = saturated(case.get(name, case["y_f32"].to(dtype)))
         assert same_bits(dequantize(case["q"].to(device), dtype=dtype), expected)
 
 
@@ -206,6 +212,85 @@ def test_rows_are_independent(quantize, dequantize, target):
     x[5, 3], x[6, 0], x[7], x[9, :2] = torch.nan, torch.inf, -torch.inf, torch.tensor([3e38, -3e38])
     kept = [0, 1, 2, 3, 4, 8, 10, 11]
     assert same_bits(dequantize(quantize(x))[kept], dequantize(q)[kept])
+
+
+ROW_CODECS = {name: codec for name, codec in CODECS.items() if name != "hfp8"}
+every_row_codec = pytest.mark.parametrize(("quantize", "dequantize"), ROW_CODECS.values(), ids=ROW_CODECS)
+
+
+@every_row_codec
+@pytest.mark.parametrize("width", [4, 8, 16, 44, 260, 20_000])
+def test_a_row_with_nan_or_infinity_restores_as_nan(quantize, dequantize, width, target):
+    columns = sorted({*range(min(width, 44)), width // 2, width - 1})
+    for dtype, fault in itertools.product(DTYPES, [torch.nan, -torch.nan, torch.inf, -torch.inf]):
+        x = torch.randn(len(columns), 2 if width > 1000 else 17, width).to(dtype)
+        expected = quantize(x)
+        expected[:, 0] = quantize(torch.full((width,), torch.nan))
+        x[range(len(columns)), 0, columns] = fault
+        q = quantize(x.to(target))
+        assert same_bits(q, expected)
+        y = dequantize(q, dtype=dtype)
+        assert y[:, 0].isnan().all()
+        assert y[:, 1:].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("bits", "half_scales", "low", "high"),
+    [(8, False, -3e38, 3e38), (8, True, 0, 2e7), (4, True, -7e4, 0), (4, True, 7e4, 8e4), (2, True, 0, 2e5)],
+)
+def test_a_row_whose_scale_or_bias_overflows_restores_as_nan(bits, half_scales, low, high, target):
+    x = torch.randn(3, 16, device=target)
+    x[1] = torch.tensor([low, high] * 8)
+    options = {"bits": bits, "half_scales": half_scales}
+    q = rowwise.quantize(x, **options)
+    assert same_bits(q[1], rowwise.quantize(torch.full((16,), torch.nan), **options))
+    indices = torch.tensor([[0, 2], [2, 1]], device=target)
+    for y, is_nan in [
+        (rowwise.dequantize(q, **options), [False, True, False]),
+        (rowwise.embedding(q, indices=indices[1], **options), [False, True]),
+        (rowwise.embedding_bag(q, indices=indices, **options), [False, True]),
+    ]:
+        assert y.isnan().tolist() == [[flag] * 16 for flag in is_nan]
+
+
+def rows_at_the_top(dtype, width):
+    """Rows that run from many lower values up to the dtype's largest, and their negatives."""
+    top = torch.finfo(dtype).max
+    x = (torch.linspace(0, 1, 500)[:, None] * top).repeat(1, width)
+    x[:, -1] = top
+    return torch.cat([x, -x]).to(dtype)
+
+
+@pytest.mark.parametrize("width", [4, 16, 100])
+@pytest.mark.parametrize("name", ROW_CODECS)
+def test_a_finite_table_restores_finite(name, width, target):
+    quantize, dequantize = ROW_CODECS[name]
+    for dtype in DTYPES if name in ("int8", "fp8") else [torch.float16]:
+        x = rows_at_the_top(dtype, width)
+        q = quantize(x.to(target))
+        assert same_bits(q, quantize(x))
+        exact = dequantize(q).cpu()
+        torch.testing.assert_close(exact[:, -1], x[:, -1].float(), rtol=2e-3, atol=0)
+        for out in DTYPES:
+            top = torch.finfo(out).max
+            assert same_bits(dequantize(q, dtype=out), exact.clamp(-top, top).to(out))
+
+
+def test_lookups_and_mixed_tables_saturate_and_keep_nan(target):
+    x = torch.tensor([[0, 1e5] * 4, [-1e5, 0] * 4, [torch.nan, 0] * 4], device=target)
+    q, expected = rowwise.quantize(x, 8), x.clamp(-65504, 65504).half()
+    expected[2] = torch.nan
+    for y in (
+        rowwise.embedding(q, 8, torch.arange(3, device=target), torch.float16),
+        rowwise.dequantize_mixed(q.view(1, -1), [0, 16, 32, 48], torch.float16).view(3, 8),
+    ):
+        torch.testing.assert_close(y, expected, rtol=0, atol=0.01, equal_nan=True)
+
+
+def test_saturation_does_not_hide_a_stored_infinite_scale(target):
+    q = torch.ops.quantized.embedding_bag_4bit_prepack(torch.tensor([[0, 1e7] * 8]))
+    q[:, :8] = 0x21
+    assert not rowwise.dequantize(q.to(target), 4, torch.float16).isfinite().any()
 
 
 @every_codec

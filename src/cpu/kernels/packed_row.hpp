@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cpu/kernels/table_avx2.hpp"
 #include "cpu/kernels/table_vectors.hpp"
@@ -14,6 +15,24 @@ inline constexpr std::int64_t kLookAhead = 16;
 
 /// A codec asks for its floats this far ahead, even those that it writes, since a store waits for its line.
 inline constexpr std::int64_t kStreamAheadBytes = 1024;
+
+/// Calls `write`, which stores T through `store_decoded` in a function that is not inlined, and returns
+/// whether a finite value may have become infinity. Testing each row first would cost narrow rows a quarter
+/// of their speed, while the processor's conversion to float16 sets its overflow flag for nothing.
+template <class T, class Write>
+HEMIBIT_HD bool may_have_overflowed(const Write& write) {
+#ifdef __AVX2__
+  const unsigned before = _mm_getcsr();
+  _mm_setcsr(before & ~_MM_EXCEPT_OVERFLOW);
+  write();
+  const bool overflowed = (_mm_getcsr() & _MM_EXCEPT_OVERFLOW) != 0;
+  _mm_setcsr(before);
+  return std::is_same_v<T, Float16> && overflowed;
+#else
+  write();
+  return !std::is_same_v<T, float>;
+#endif
+}
 
 /// A packed row, ready to be decoded.
 template <class Codec>
@@ -44,7 +63,18 @@ class Row {
     for_runs(cols, [&]<int kVectors>(std::int64_t col, std::int64_t n, Vectors<kVectors>) {
       prefetch<Cache::kL1>(out + col, kStreamAheadBytes, kVectors * kLanes * sizeof(T));
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) store_floats(out + col + (v * kLanes), n, at(col, n, v));
+      for (int v = 0; v < kVectors; ++v) store_decoded(out + col + (v * kLanes), n, at(col, n, v));
+    });
+  }
+
+  /// Writes the row again, saturating, if `write` may have overflowed.
+  template <class T>
+  HEMIBIT_HD void saturate(T* out, std::int64_t cols) const {
+    if (!may_overflow<T, Codec>(scales_)) return;
+    for_vectors(cols, [&](std::int64_t col, std::int64_t n) {
+      Floats values = at(col, n);
+      for (int i = 0; i < kLanes; ++i) values[i] = saturate_finite<T>(values[i]);
+      store_floats(out + col, n, values);
     });
   }
 

@@ -102,13 +102,16 @@ HEMIBIT_HD Floats load_floats(const T* source, std::int64_t count) {
   }
 }
 
-/// `narrow` of each lane.
-template <class T>
+/// `narrow` of each lane. With kSaturates, x86's vectors truncate what would round to a bfloat16 infinity.
+template <class T, bool kSaturates>
 HEMIBIT_HD Halves narrow_lanes(Floats values) {
 #ifdef __AVX2__
   const auto bits = as<Operands>(values);
   const Operands rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-  const Operands bfloats = as<Ints>(bits & kFloatMagnitudeMask) > 0x7F800000 ? broadcast(0x7FFF) : rounded;
+  const auto magnitude = as<Ints>(bits & kFloatMagnitudeMask);
+  const Operands truncated_above = magnitude > 0x7F7F0000 ? bits >> 16 : rounded;
+  const Operands with_one_nan = magnitude > 0x7F800000 ? broadcast(0x7FFF) : rounded;
+  const Operands bfloats = kSaturates ? truncated_above : with_one_nan;
 #endif
 #ifdef __AVX512BW__
   if (std::is_same_v<T, Float16>) return as<Halves>(_mm512_maskz_cvtps_ph(kAllLanes, values, 0));
@@ -124,13 +127,19 @@ HEMIBIT_HD Halves narrow_lanes(Floats values) {
 #endif
 }
 
-template <class T>
+template <class T, bool kSaturates = false>
 HEMIBIT_HD void store_floats(T* target, std::int64_t count, Floats values) {
   if constexpr (std::is_same_v<T, float>) {
     store_bytes(target, count * 4, values);
   } else {
-    store_bytes(target, count * 2, narrow_lanes<T>(values));
+    store_bytes(target, count * 2, narrow_lanes<T, kSaturates>(values));
   }
+}
+
+/// For a row's values, which saturate where that is free. `may_have_overflowed` finds the other cases.
+template <class T>
+HEMIBIT_HD void store_decoded(T* target, std::int64_t count, Floats values) {
+  store_floats<T, true>(target, count, values);
 }
 
 /// Each lane as the nearest T.

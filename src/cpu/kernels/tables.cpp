@@ -1,5 +1,6 @@
 // The table and HFP8 codecs. Built once per target.
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "cpu/kernels/bags.hpp"
@@ -32,9 +33,19 @@ HEMIBIT_HD Floats combine_run(const Vector& vector, const Combine& combine) {
   }
 }
 
-/// A row's minimum and maximum lie somewhere in `lo` and `hi`, though a zero may have either sign.
+/// Carries any NaN of kCount vectors into `probe`. A multiply-add does that for two vectors at once.
+template <int kCount, class Vector>
+HEMIBIT_HD Floats spread_nan(const Vector& vector, Floats probe) {
+  const auto join = [](Floats a, Floats b, Floats c) {
+    return multiply_add(as<Operands>(a), as<Operands>(b), c);
+  };
+  return join(kCount == 4 ? join(vector(0), vector(1), vector(2)) : vector(0), vector(kCount - 1), probe);
+}
+
+/// A row's minimum and maximum lie somewhere in `lo` and `hi`, though a zero may have either sign. The
+/// processor's minimum and maximum drop NaN, so `probe` records it.
 template <class T>
-HEMIBIT_HD void find_range(const T* row, std::int64_t cols, Floats& lo, Floats& hi) {
+HEMIBIT_HD void find_range(const T* row, std::int64_t cols, Floats& lo, Floats& hi, Floats& probe) {
   const auto padded = [&] {
     return kLaneNumbers < static_cast<int>(cols) ? load_floats(row, cols) : widen(row[0]);
   };
@@ -46,7 +57,10 @@ HEMIBIT_HD void find_range(const T* row, std::int64_t cols, Floats& lo, Floats& 
       const auto vector = [&](int v) { return load_floats(row + col + (v * kLanes), kLanes); };
       low = kLesser(combine_run<kVectors>(vector, kLesser), low);
       high = kGreater(combine_run<kVectors>(vector, kGreater), high);
+      probe = spread_nan<kVectors>(vector, probe);
     });
+  } else {
+    probe += first;
   }
   lo = low;
   hi = high;
@@ -58,6 +72,18 @@ template <class T>
   Ints bits{};
   for_vectors(cols, [&](std::int64_t col, std::int64_t n) { bits |= as<Ints>(load_floats(row + col, n)); });
   return any_sign(bits) ? -0.0F : 0.0F;
+}
+
+/// Applies `checked_scales` to a row that has been packed.
+template <class Codec, class T>
+[[gnu::cold, gnu::noinline]] void check_row(Codec codec, const T* row, std::int64_t cols, RowLayout layout,
+                                            std::uint8_t* packed) {
+  using Scale = Codec::Scale;
+  bool finite = true;
+  for (std::int64_t col = 0; col < cols; ++col) finite = finite && is_finite(widen(row[col]));
+  const RowScales checked = checked_scales(codec, load_scales<Scale>(packed + layout.scales), finite);
+  if (!is_finite(checked.scale)) std::memset(packed, 0, layout.bytes);
+  store(packed + layout.scales, 0, narrow<Scale>(checked.scale));
 }
 
 /// Stores `codec.encode` of kVectors vectors of `x`.
@@ -90,7 +116,9 @@ template <class Codec, class T>
   for (std::int64_t first = rows.begin; first < rows.end; first += batch) {
     const std::int64_t count = smaller(batch, rows.end - first);
     const T* in = static_cast<const T*>(x.data) + (first * x.stride);
-    for (std::int64_t i = 0; i < count; ++i) find_range(in + (i * x.stride), x.cols, lows[i], highs[i]);
+    auto probe = lanes::splat<Floats>(1.0F);  // not zero, or tiny elements would make it slow subnormals
+    for (std::int64_t i = 0; i < count; ++i)
+      find_range(in + (i * x.stride), x.cols, lows[i], highs[i], probe);
     Floats lo = reduce_each(lows, kLesser);
     const Floats hi = reduce_each(highs, kGreater);
     if (any_sign((lo == 0) & (kLaneNumbers < static_cast<int>(count)))) [[unlikely]] {
@@ -99,6 +127,7 @@ template <class Codec, class T>
       }
     }
 
+    const bool is_ordinary = !any_sign(~(kGreater(-lo, hi) + (probe * 0) <= kLargestOrdinary));
     const RowFit<Floats> fit = codec.fit(lo, hi, [](Floats values) { return round_to<Scale>(values); });
     Scale scales[kLanes];
     Scale biases[kLanes];
@@ -119,6 +148,8 @@ template <class Codec, class T>
       store(packed + layout.scales, 0, scales[i]);
       store(packed + layout.scales, 1, biases[i]);
     }
+    for (std::int64_t i = 0; !is_ordinary && i < count; ++i)
+      check_row(codec, in + (i * x.stride), x.cols, layout, table.data + ((first + i) * table.stride));
   }
 }
 
@@ -140,8 +171,8 @@ template <class Codec, class T>
     for (std::int64_t i = rows.begin; i < rows.end; ++i) {
       const auto row = row_at(i);
       prefetch<Cache::kL1>(target(i), kStreamAheadBytes, 1);
-      store_floats(target(i), kLanes, row.at(0, kLanes));
-      if (last > 0) store_floats(target(i) + last, kLanes, row.at(last, kLanes));
+      store_decoded(target(i), kLanes, row.at(0, kLanes));
+      if (last > 0) store_decoded(target(i) + last, kLanes, row.at(last, kLanes));
     }
     return;
   }
@@ -159,19 +190,25 @@ template <class Codec, class T>
 
 void dequantize(ConstTable table, Indices indices, Matrix out, Range rows) {
   visit(table.format.codec, out.dtype, [&]<class Codec, class T>(Codec codec, T) {
-    dequantize_rows<Codec, T>(codec, table, indices, out, rows);
+    if (!may_have_overflowed<T>([&] { dequantize_rows<Codec, T>(codec, table, indices, out, rows); })) return;
+    for (std::int64_t i = rows.begin; i < rows.end; ++i) {
+      const std::int64_t index = indices.count > 0 ? index_at(indices, i) : i;
+      Row(codec, row_layout<Codec>(table), table.data + (index * table.stride))
+          .saturate(static_cast<T*>(out.data) + (i * out.stride), out.cols);
+    }
   });
 }
 
-template <class T>
-[[gnu::flatten]] void dequantize_mixed_rows(MixedTable table, Matrix out, Range rows) {
+/// Calls `body(row, values, cols)` for each table's part of each row.
+template <class T, class Body>
+[[gnu::flatten, gnu::noinline]] void for_each_part(MixedTable table, Matrix out, Range rows, Body body) {
   for (std::int64_t row = rows.begin; row < rows.end; ++row) {
     const std::uint8_t* packed = table.data + (row * table.stride);
     T* values = static_cast<T*>(out.data) + (row * out.stride);
     for (std::int64_t t = 1; t < table.offsets.count; ++t) {
       const std::int64_t bytes = index_at(table.offsets, t) - index_at(table.offsets, t - 1);
       const std::int64_t cols = bytes - kScaleBytes<Int8Rows>;
-      Row(Int8Rows{}, {0, cols, cols, bytes}, packed).write(values, cols);
+      body(Row(Int8Rows{}, {0, cols, cols, bytes}, packed), values, cols);
       packed += bytes;
       values += cols;
     }
@@ -179,7 +216,16 @@ template <class T>
 }
 
 void dequantize_mixed(const MixedTable& table, Matrix out, Range rows) {
-  visit(out.dtype, [&]<class T>(T) { dequantize_mixed_rows<T>(table, out, rows); });
+  visit(out.dtype, [&]<class T>(T) {
+    const auto write = [](const Row<Int8Rows>& row, T* values, std::int64_t cols) {
+      row.write(values, cols);
+    };
+    const auto saturate = [](const Row<Int8Rows>& row, T* values, std::int64_t cols) {
+      row.saturate(values, cols);
+    };
+    if (may_have_overflowed<T>([&] { for_each_part<T>(table, out, rows, write); }))
+      for_each_part<T>(table, out, rows, saturate);
+  });
 }
 
 template <class Codec, class T>

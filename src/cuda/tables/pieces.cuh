@@ -182,6 +182,15 @@ __device__ __forceinline__ void decode_row(const Codec& codec, const Walk& walk,
                                            const std::uint8_t* stored_scales, T* out) {
   using P = Piece<Codec::kBits, kAligned>;
   const RowScales scales = P::template load_scales<typename Codec::Scale>(stored_scales);
+  if (may_overflow<T, Codec>(scales)) {
+#pragma unroll 1
+    for (std::uint32_t piece = walk.lane; piece < walk.pieces; piece += walk.lanes) {
+      P::store(out, piece, P::decode_codes(P::load_codes(codes, piece), [&](int code) {
+                 return saturate_finite<T>(codec.template decode<float>(code, scales));
+               }));
+    }
+    return;
+  }
   walk([&](std::uint32_t piece) { return P::load_codes(codes, piece); },
        [&](std::uint32_t piece, std::uint32_t loaded) {
          P::store(out, piece, P::decode(codec, loaded, scales));

@@ -8,6 +8,17 @@ namespace hemibit::cuda {
 namespace tables {
 namespace {
 
+/// The minimum and the maximum, but NaN if either operand is.
+__device__ __forceinline__ float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ __forceinline__ float max_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 template <bool kAligned, class Codec, class T>
 __device__ __forceinline__ void quantize_row(const Codec& codec, const RowGroups& groups, const Walk& walk,
                                              const RowLayout& layout, const T* x, std::uint8_t* packed) {
@@ -15,7 +26,7 @@ __device__ __forceinline__ void quantize_row(const Codec& codec, const RowGroups
   using Range = Array<float, 2>;
   const auto load = [&](std::uint32_t piece) { return P::load(x, piece); };
   const auto join = [](Range a, Range b) {
-    return Range{lanes::lesser(a.at[0], b.at[0]), lanes::greater(a.at[1], b.at[1])};
+    return Range{min_nan(a.at[0], b.at[0]), max_nan(a.at[1], b.at[1])};
   };
   Range range{float_of(kFloatInfinityBits), -float_of(kFloatInfinityBits)};
   walk(load, [&](std::uint32_t, const auto& elements) {
@@ -28,14 +39,20 @@ __device__ __forceinline__ void quantize_row(const Codec& codec, const RowGroups
   using Scale = Codec::Scale;
   const auto to_scale = [](float value) { return widen(narrow<Scale>(value)); };
   const auto fit = groups.pieces > 0 ? codec.fit(range.at[0], range.at[1], to_scale) : RowFit<float>{};
+  RowScales stored{fit.scale, fit.bias};
+  std::uint32_t code_mask = 0xFF;
+  if (const float largest = max_nan(-range.at[0], range.at[1]); !(largest <= kLargestOrdinary)) {
+    stored = checked_scales(codec, stored, is_finite(largest));
+    if (!is_finite(stored.scale)) code_mask = 0;
+  }
   std::uint8_t* codes = packed + layout.codes;
   walk(load, [&](std::uint32_t piece, const auto& elements) {
     P::store_codes(codes, piece, elements,
-                   [&](float value) { return codec.encode(value, fit.bias, fit.gain); });
+                   [&](float value) { return codec.encode(value, fit.bias, fit.gain) & code_mask; });
   });
   if (walk.lane != 0) return;
   store_aligned<P::kCodeBytes>(packed + layout.scales,
-                               Array<Scale, 2>{narrow<Scale>(fit.scale), narrow<Scale>(fit.bias)});
+                               Array<Scale, 2>{narrow<Scale>(stored.scale), narrow<Scale>(stored.bias)});
   if constexpr (std::is_same_v<Codec, Fp8Rows> && !kAligned) {
     for (std::uint32_t padding = walk.pieces; padding % 4 != 0; ++padding) codes[padding] = 0;
   }
