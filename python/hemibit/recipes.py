@@ -100,7 +100,7 @@ class FPx(_Activations):
 
     @property
     def largest_code(self) -> float:
-        return (2 - 2.0**-self.mbits) * 2.0 ** (2 ** (self.ebits - 1))
+        return (2 - 2.0**-self.mbits) * 2.0 ** (1 << (self.ebits - 1))
 
     @property
     def name(self) -> str:

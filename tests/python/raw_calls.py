@@ -37,8 +37,8 @@ def weight_calls(x, recipe):
     form, linear = w.recipe.format, (x, w.codes, w.scale, layer.bias.detach(), *w.description)
     return [
         Call("quantize", (x, *form, 1, True), "w:0 w:-1"),
-        Call("repack", (rows, *form, 1, N, K, w.layout, w.codes.clone())),
-        Call("repack", (w.codes, *form, w.layout, N, K, 1, rows.clone())),
+        Call("repack", (rows, *form, 1, N, K, w.description.layout, w.codes.clone())),
+        Call("repack", (w.codes, *form, w.description.layout, N, K, 1, rows.clone())),
         Call("dequantize", (w.codes, w.scale, *w.description[:5], torch.float16)),
         Call("dequantize", (rows, w.scale, *form, 1, K, torch.float32)),
         Call("linear" if recipe == "e3m3" else "linear_no_grad", linear, "x:0"),  # one kernel under two names
@@ -52,7 +52,7 @@ def fp8_calls(x):
     (x_values, x_meta), (w_values, w_meta) = hb.sparse.compress(xq), hb.sparse.compress(wq)
     bias = torch.randn(N, device=x.device).half()
     up, down = (random_layer(*size, x.device) for size in ((N, K, "fp8"), (N, N, "fp8-sparse-act")))
-    layers = [[f.weight_codes, f.weight_scale, f.bias, list(f.weight.description)] for f in (up, down)]
+    layers = [[f.weight.codes, f.weight.scale, f.bias, list(f.weight.description)] for f in (up, down)]
     return [
         Call("matmul", (xq, x_scale, wq, w_scale, bias, torch.float16, 0, None, None)),
         Call("matmul", (xq, x_scale, w_values, w_scale, bias, torch.float16, 1, None, w_meta)),

@@ -136,9 +136,9 @@ def test_across_devices_and_into_a_captured_graph(tmp_path, recipe, dtype):
 def test_quantized_layers_keep_their_storage_and_recipe(path):
     saved, model = quantized("fp8"), quantized("fp8-a16")
     hb.save(saved, path)
-    address = model[1].weight_codes.data_ptr()
+    address = model[1].weight.codes.data_ptr()
     hb.load_(model, path)
-    assert (model[1].weight_codes.data_ptr(), model[1].recipe.name) == (address, "fp8-a16")
+    assert (model[1].weight.codes.data_ptr(), model[1].recipe.name) == (address, "fp8-a16")
     assert torch.equal(model[1].dequantize(), saved[1].dequantize())
     with pytest.raises(ValueError, match=r"'1' is stored as fp8, so making it fp6 rounds"):
         hb.load_(quantized("fp6"), path)

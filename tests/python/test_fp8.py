@@ -329,7 +329,7 @@ class TestLayerNumbers:
     @pytest.mark.parametrize("recipe", FAMILIES)
     def test_bfloat16_keeps_its_range(self, backend, recipe, w_size, x_size):
         layer = random_layer(64, 256, recipe, backend, bias=False)
-        layer.weight_scale.mul_(w_size)
+        layer.weight.scale.mul_(w_size)
         x = tokens(layer) * x_size
         assert_layer(layer(x), x, layer)
 

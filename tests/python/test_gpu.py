@@ -280,8 +280,8 @@ def test_weights_written_by_the_previous_kernel_are_seen(recipe):
     x = tokens(1, 4096)
 
     def swap_and_run(source):
-        layer.weight_scale.copy_(source.weight_scale)
-        torch.bitwise_or(source.weight_codes, 0, out=layer.weight_codes)
+        layer.weight.scale.copy_(source.weight.scale)
+        torch.bitwise_or(source.weight.codes, 0, out=layer.weight_codes)
         return layer(x)
 
     graph, outputs = capture(lambda: [swap_and_run(source) for source in sources * 10])

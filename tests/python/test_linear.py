@@ -22,7 +22,6 @@ from reference import (
 )
 
 import hemibit as hb
-from hemibit.nn.weight import from_rows
 from hemibit.recipes import as_recipe
 
 
@@ -43,7 +42,9 @@ def test_every_code_decodes_exactly(backend, recipe, dtype):
     codes = (torch.arange(256).unsqueeze(1) + torch.arange(128)) % 2**bits  # each code in each place
     for scale in (1.0, 2.0**-14, 64.0):
         scales = torch.full((256,), scale, device=backend)
-        weight = from_rows(pack_rows(codes, bits).to(backend), scales, as_recipe(recipe), 128, dtype)
+        weight = hb.QuantizedWeight.from_portable(
+            (pack_rows(codes, bits).to(backend), scales), as_recipe(recipe), codes.shape, dtype
+        )
         expected = (code_values(ebits, mbits)[codes].T * scale).to(backend, dtype)
         for m in (8, 128):
             picks = torch.eye(128, device=backend, dtype=dtype).split(m)
@@ -158,7 +159,7 @@ def test_sums_and_scales_meet_in_float32(backend, recipe):
 @pytest.mark.parametrize(("w_size", "x_size"), [(1e30, 1e-28), (1e-9, 1e-9), (1e-9, 1e30)])
 def test_bfloat16_keeps_its_range(backend, w_size, x_size):
     layer = hb.Linear.from_float(torch.nn.Linear(256, 64, False, backend, torch.bfloat16), "fp6")
-    layer.weight_scale.mul_(w_size)
+    layer.weight.scale.mul_(w_size)
     x = torch.randn(4, 256, device=backend, dtype=torch.bfloat16) * x_size
     assert_product(layer(x), x, layer)
 

@@ -19,7 +19,7 @@ from hemibit.quantize import convert
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 
-VARIANTS = ["fp8", "fp8-fast", hb.SparseFP8(prune=True), "fp8-sparse-act", "fp8-sparse-act-accurate"]
+VARIANTS = ["fp8", "fp8-fast", hb.SparseFP8(prune=True), "fp8-sparse-act", "fp8-sparse-act-fast"]
 # Tokens, and the sizes of the input, the hidden values and the output.
 SHAPES = [
     (1, 16, 1, 8),

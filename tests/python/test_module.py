@@ -23,7 +23,7 @@ def tokens(layer, m=3):
 
 
 def same_weight(a, b):
-    return same_bits(a.weight.rows(), b.weight.rows()) and same_bits(a.weight_scale, b.weight_scale)
+    return same_bits(a.weight.rows(), b.weight.rows()) and same_bits(a.weight.scale, b.weight.scale)
 
 
 @pytest.mark.parametrize("recipe", ["fp6", "fp8-a16", "e3m3"])
@@ -204,7 +204,7 @@ def test_other_derivatives_are_refused():
     x = tokens(layer)
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(layer, (x,), (x,))
-    layer.weight_scale.requires_grad_()
+    layer.weight.scale.requires_grad_()
     with pytest.raises(RuntimeError, match="cannot be trained"):
         layer(x).sum().backward()
 

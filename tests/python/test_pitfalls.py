@@ -13,7 +13,6 @@ from fp8_reference import FORMATS, mean_error, pruned
 from reference import ALL_RECIPES, DTYPES, HALVES, TUNED, code_values, pack_rows, same_bits
 
 import hemibit as hb
-from hemibit.nn.weight import from_rows
 from hemibit.recipes import as_recipe
 
 pytestmark = pytest.mark.timeout(120, method="thread")
@@ -95,7 +94,9 @@ class TestPrecision:
         (y,) = operation(torch.full_like(w[:1], 8))
         assert ((y - expected).abs() < expected * 0.005).all()
 
-    @pytest.mark.parametrize("name", [n for n in SINGLE_PRODUCTS if n.endswith(("accurate", "invariant"))])
+    @pytest.mark.parametrize(
+        "name", [n for n in SINGLE_PRODUCTS if n.endswith(("accurate", "invariant", "sparse"))]
+    )
     def test_small_terms_survive_a_large_one_in_the_accurate_modes(self, backend, name):
         row = torch.ones(16384, device=backend, dtype=torch.bfloat16)
         row[0] = 448
@@ -126,7 +127,9 @@ class TestPrecision:
                 q = codes.to(backend, torch.uint8).view(torch.float8_e4m3fn)
                 weight = hb.sparse.weight_from(q, scales, recipe, dtype)
             else:
-                weight = from_rows(pack_rows(codes, 1 + ebits + mbits).to(backend), scales, recipe, 64, dtype)
+                weight = hb.QuantizedWeight.from_portable(
+                    (pack_rows(codes, 1 + ebits + mbits).to(backend), scales), recipe, codes.shape, dtype
+                )
             values = code_values(ebits, mbits)[codes].T.to(backend) * scale
             fits = values.abs() <= torch.finfo(dtype).max
             assert torch.equal(F.linear(x, weight)[fits], rounded(values * x[0, 0], dtype)[fits]), scale
@@ -232,7 +235,9 @@ class TestSizesAndLayouts:
     def test_more_than_2_to_the_31_elements_in_and_out(self):
         for family in hb.kernels.CUDA_KERNELS:
             for name in DISTINCT if family == "hopper" else SINGLE_PRODUCTS + list(BLOCKS):
-                if name.endswith(("accurate", "invariant")) and name not in MATMULS:
+                if ("fp8-sparse" in name and not name.endswith("fast")) or (
+                    name.endswith("invariant") and name not in MATMULS
+                ):
                     continue
                 with hb.limit_kernels(cuda=family):
                     check_last_rows(OPERATIONS[name](Setting(512, 512, "cuda")), 2**22 + 300)

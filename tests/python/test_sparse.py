@@ -294,7 +294,7 @@ class TestLayers:
             hb.quantize_(model, "fp8-sparse")
         assert [type(layer) for layer in model] == [nn.Linear] * 2
 
-    @pytest.mark.parametrize("mode", ["", "-accurate", "-invariant", "-e5m2"])
+    @pytest.mark.parametrize("mode", ["", "-fast", "-invariant", "-e5m2"])
     def test_sparse_weights_at_any_size(self, backend, mode):
         recipe = as_recipe("fp8-sparse" + mode, prune=True)
         assert recipe.name == "fp8-sparse" + mode
@@ -316,7 +316,7 @@ class TestLayers:
                     *(F.linear(x, hb.quantize_weight(w, name)) for name in ("fp8-sparse", "fp8"))
                 )
 
-    @pytest.mark.parametrize("mode", ["", "-accurate", "-invariant"])
+    @pytest.mark.parametrize("mode", ["", "-fast", "-invariant"])
     def test_sparse_activations_at_any_size(self, backend, mode):
         for (m, n, k), dtype in zip(SHAPES, itertools.cycle(DTYPES)):
             layer = random_layer(n, k, "fp8-sparse-act" + mode, backend, dtype)

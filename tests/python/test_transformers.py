@@ -73,7 +73,7 @@ def test_loading_straight_onto_a_gpu(dense, tmp_path, needs, recipe):
         load(dense, device_map="cuda", quantization_config=hb.HemibitConfig(recipe)),
     )
     for model in models:
-        assert model.get_submodule(UP).weight_codes.is_cuda
+        assert model.get_submodule(UP).weight.codes.is_cuda
         assert torch.equal(logits(model), logits(expected.cuda()))
     options = {"inputs": TOKENS.cuda(), "max_new_tokens": 6, "do_sample": False}
     model = load(tmp_path / "saved", device_map="cuda", dtype=torch.float32)

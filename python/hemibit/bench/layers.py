@@ -89,7 +89,7 @@ def checked_cases(dense: nn.Linear, recipes: Sequence[Recipe], tokens: Sequence[
 
 
 def linear_calls(x: Tensor, weights: Sequence[Tensor | QuantizedWeight]) -> list[Call]:
-    return [partial(F.linear, x, weight) for weight in weights]  # type: ignore[arg-type]
+    return [partial(F.linear, x, weight) for weight in weights]
 
 
 @torch.no_grad()

@@ -20,7 +20,8 @@ from hemibit.measure.shapes import model_bytes
 from hemibit.nn.linear import float_weight
 from hemibit.nn.weight import check_weight
 from hemibit.planning.plan import ORIGINAL
-from hemibit.quantize.convert import Assignment, choose, quantize_
+from hemibit.quantize.choice import Assignment, choose
+from hemibit.quantize.convert import quantize_
 from hemibit.recipes import SparseFP8
 from hemibit.table_recipes import AnyRecipe
 

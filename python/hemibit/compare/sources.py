@@ -17,7 +17,8 @@ from hemibit.integrations.transformers.hub import DownloadError as DownloadError
 from hemibit.integrations.transformers.hub import Location, loading
 from hemibit.measure import shapes
 from hemibit.measure.machine import require_memory
-from hemibit.quantize.convert import Assignment, choose, prepare_
+from hemibit.quantize.choice import Assignment, choose
+from hemibit.quantize.convert import prepare_
 from hemibit.table_recipes import AnyRecipe
 
 _LOCAL: Final[dict[str, Any]] = {"trust_remote_code": False, "local_files_only": True}

@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Final, TypeAlias, TypeVar
 
@@ -112,10 +112,7 @@ def cold_copies(
 
 
 def cold_weights(weight: QuantizedWeight, most: int = MAX_COPIES) -> list[QuantizedWeight]:
-    def clone(each: QuantizedWeight) -> QuantizedWeight:
-        return replace(each, codes=each.codes.clone(), scale=each.scale.clone())
-
-    return cold_copies(weight, weight.nbytes, clone, most=most)
+    return cold_copies(weight, weight.nbytes, QuantizedWeight.copy, most=most)
 
 
 def graph_length(copies: int, call_us: float, least_calls: int | None = None) -> int:

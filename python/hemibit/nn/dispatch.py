@@ -32,9 +32,7 @@ class VirtualTensor(Tensor):
     def _blank(cls, shape: Sequence[int], device: torch.device, dtype: torch.dtype, **strides: Any) -> Self:
         # An inference tensor could be neither a view of a layer's weight nor used outside that mode.
         with torch.inference_mode(False):
-            blank: Self = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
-                cls, shape, device=device, dtype=dtype, **strides
-            )
+            blank: Self = Tensor._make_wrapper_subclass(cls, shape, device=device, dtype=dtype, **strides)
         return blank
 
     def whole(self) -> Any:
@@ -131,7 +129,7 @@ class View(VirtualTensor):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.dense().clone()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.dense())
 
     def __tensor_flatten__(self) -> tuple[list[str], object]:
@@ -178,7 +176,7 @@ def _run_on_values(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
     if func.namespace == "c10d":
         for work in tree_leaves(result):
             if isinstance(work, torch.ScriptObject):
-                work.wait()
+                work.wait()  # type: ignore[attr-defined]
     for key, whole in written.items():
         whole.store_(values[key], is_update=func is not aten.copy_.default)
     return tree_map_only(Tensor, lambda t: originals[id(t)][1] if id(t) in originals else t, result)

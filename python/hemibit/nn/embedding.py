@@ -95,7 +95,7 @@ class _TableModule(QuantizedModule):
         self.weight.rows.zero_()
 
 
-class Embedding(_TableModule, nn.Embedding):
+class Embedding(_TableModule, nn.Embedding):  # type: ignore[misc]
     """An nn.Embedding whose table is quantized and frozen.
 
     `from_float` converts a module. The constructor makes one of zeros, to load a state_dict into.
@@ -111,7 +111,7 @@ class Embedding(_TableModule, nn.Embedding):
         return rowwise.embedding(table.codes, table.bits, input, dtype=table.lookup_dtype)
 
 
-class EmbeddingBag(_TableModule, nn.EmbeddingBag):
+class EmbeddingBag(_TableModule, nn.EmbeddingBag):  # type: ignore[misc]
     """An nn.EmbeddingBag whose table is quantized and frozen. As there, the default mode is "mean".
 
     `from_float` converts a module. The constructor makes one of zeros, to load a state_dict into.

@@ -48,7 +48,7 @@ def follow_activation_(layer: object) -> None:
     if isinstance(layer, Linear) and isinstance(recipe := layer.recipe, SparseActivationFP8):
         weight = layer.weight
         recipe = replace(recipe, applies_activation=False)
-        layer.hold_(weight.around(weight.inner(), recipe, weight.shape, weight.dtype))
+        layer.hold_(weight.around(weight.memory(), recipe, weight.shape, weight.dtype))
 
 
 def run_block(up: Any, activation: nn.Module | None, down: Any, x: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class StoredPart:
     dtype: torch.dtype
     shape: tuple[int, ...]
     split_axes: tuple[int | None, int | None]
-    """The axis that is cut when the weight is split along N, and along K. With None, each shard has it all."""
+    """The axis that is cut when the weight is split along N, and along K. With None it stays whole."""
     required: bool = True
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, ClassVar, Final, Self, TypeAlias
+from typing import Any, ClassVar, Final, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from hemibit.ops.native import FLOAT_DTYPES
 Portable: TypeAlias = tuple[Tensor, ...]
 """A matrix in the layout that is stored: its rows of uint8 codes, and their scales if those lie apart."""
 
+_Quantized = TypeVar("_Quantized", bound="QuantizedTensor")
 _FROZEN: Final = (
     "a quantized weight is frozen, so it cannot require a gradient; train an adapter beside it, "
     "or make the model dense with hb.dequantize_"
@@ -91,16 +92,16 @@ class QuantizedTensor(VirtualTensor):
         tensor.load_(portable)
         return tensor
 
-    def inner(self) -> list[Tensor]:
+    def memory(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.inner_names]
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The memory that codes, scales and padding take."""
-        return sum(each.nbytes for each in self.inner())
+        return sum(each.nbytes for each in self.memory())
 
     def alias(self) -> Self:
-        return self.around(self.inner(), self.recipe, self.shape, self.dtype)
+        return self.around(self.memory(), self.recipe, self.shape, self.dtype)
 
     def as_parameter(self) -> Self:
         return _mark(self.alias(), is_parameter=True)
@@ -119,13 +120,13 @@ class QuantizedTensor(VirtualTensor):
             if not self.has_layout_for(device, dtype):
                 portable = tuple(each.to(device) for each in self.portable())
                 return self.from_portable(portable, self.recipe, self.shape, dtype)
-            inner = [each.to(device, copy=True) for each in self.inner()]
+            inner = [each.to(device, copy=True) for each in self.memory()]
         return self.around(inner, self.recipe, self.shape, dtype)
 
     def copy(self) -> Self:
         """A quantized copy. `clone()`, like any other read, gives dense values."""
         with torch.inference_mode(False):
-            return self.around([each.clone() for each in self.inner()], self.recipe, self.shape, self.dtype)
+            return self.around([each.clone() for each in self.memory()], self.recipe, self.shape, self.dtype)
 
     def requantized(self, values: Tensor) -> Self:
         """A tensor in this recipe for values of any shape, dtype and device."""
@@ -192,12 +193,12 @@ class QuantizedTensor(VirtualTensor):
         return self
 
     def share_memory_(self) -> Self:
-        for each in self.inner():
+        for each in self.memory():
             each.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return all(each.is_shared() for each in self.inner())
+        return all(each.is_shared() for each in self.memory())
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -238,13 +239,13 @@ class QuantizedTensor(VirtualTensor):
         return self._reduce("from_portable", self.portable())
 
     def _reduce_shared(self) -> tuple[Any, ...]:
-        return self._reduce("around", self.inner())
+        return self._reduce("around", self.memory())
 
     def _reduce(self, maker: str, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         arguments = tensors, self.recipe, tuple(self.shape), self.dtype
         return unpickle, (type(self), maker, arguments, isinstance(self, nn.Parameter))
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.recipe.name}, {list(self.shape)}, {self.dtype}, {self.device})"
 
 
@@ -253,8 +254,8 @@ def unpickle(kind: type[QuantizedTensor], maker: str, arguments: Sequence[Any], 
     return _mark(getattr(kind, maker)(*arguments), is_parameter)
 
 
-def _mark(tensor: Any, is_parameter: bool) -> Any:
-    tensor._is_param = is_parameter  # what makes a tensor subclass an instance of nn.Parameter
+def _mark(tensor: _Quantized, is_parameter: bool) -> _Quantized:
+    vars(tensor)["_is_param"] = is_parameter  # what makes a tensor subclass an instance of nn.Parameter
     return tensor
 
 

@@ -23,7 +23,7 @@ from hemibit.recipes import Recipe, SparseActivationFP8, SparseFP8, as_recipe
 class QuantizedWeight(QuantizedTensor):
     """An [N, K] weight, as codes in the layout that its device's kernels read, and a scale for each row.
 
-    `F.linear` multiplies by the codes. Any other operator reads the dequantized values, or quantizes new ones.
+    `F.linear` multiplies by the codes. Other operators read the dequantized values, or quantize new ones.
     """
 
     inner_names = ("codes", "scale")

@@ -41,9 +41,7 @@ def raise_if_out_of_memory(error: RuntimeError) -> None:
         raise torch.OutOfMemoryError(f"CUDA {error}") from None
 
 
-def _operator(name: str) -> Callable[..., Any]:
-    native = getattr(torch.ops.hemibit, name).default
-
+def reporting_out_of_memory(native: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return native(*args, **kwargs)
@@ -54,8 +52,12 @@ def _operator(name: str) -> Callable[..., Any]:
     return call
 
 
-_NAMES: Final = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
-ops: Any = SimpleNamespace(**{name: _operator(name) for space, _, name in _NAMES if space == "hemibit"})
+_NAMES: Final = [
+    name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if name.startswith("hemibit::")
+]
+ops: Any = SimpleNamespace(
+    **{name: reporting_out_of_memory(getattr(torch.ops.hemibit, name).default) for name in _NAMES}
+)
 """The operators of `torch.ops.hemibit`."""
 
 

@@ -6,7 +6,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from hemibit.ops.native import FLOAT_DTYPES, check_dtype, ops
+from hemibit.ops.native import FLOAT_DTYPES, check_dtype, ops, reporting_out_of_memory
 
 # A format is twice the value of hemibit::RowCodec, plus one if the scale comes first.
 INT8, HALF_INT8, INT4, INT2, FP8_FORWARD, FP8_BACKWARD = range(0, 12, 2)
@@ -38,8 +38,8 @@ def entry_points(name: str) -> dict[bool, Callable[..., Tensor]]:
     A small table takes less time than a call. So eager code skips the operator's Python wrapper, which only
     Dynamo needs, and the operators check their own tensors.
     """
-    operator = getattr(ops, name).default
-    return {False: getattr(operator, "_op", operator), True: operator}
+    operator = getattr(torch.ops.hemibit, name).default
+    return {False: reporting_out_of_memory(getattr(operator, "_op", operator)), True: operator}
 
 
 def dtype_code(dtype: torch.dtype | None, out: Tensor | None = None) -> int:

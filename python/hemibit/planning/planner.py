@@ -20,7 +20,7 @@ from hemibit.ops.native import ops
 from hemibit.planning.plan import ORIGINAL, Goal, Outcome, Plan
 from hemibit.planning.search import Choice, Cost, Search
 from hemibit.planning.sensitivity import sensitivities
-from hemibit.quantize.convert import Filter, choose
+from hemibit.quantize.choice import Filter, choose
 from hemibit.recipes import Recipe, SparseActivationFP8, as_recipe
 from hemibit.roofline.devices import Device, DeviceLike, find_device
 from hemibit.roofline.estimates import BF16, check_size, estimate

@@ -48,7 +48,7 @@ def choose(
 ) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
     """The layers to convert, with their recipes, and the weights that are left alone.
 
-    `obstacles` gives the keys of weights that cannot be converted, with reasons that only the caller can know.
+    `obstacles` gives the keys of weights that cannot be converted, with reasons that only the caller knows.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}; see hb.quantize_weight")

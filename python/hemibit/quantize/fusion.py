@@ -45,7 +45,7 @@ def _fuse(block: Block) -> None:
         return
     if not is_sequence(type(parent)):
         parent._roles = block.up, block.activation, block.down
-    parent.__class__ = _fused_class(type(parent))
+    parent.__class__ = _fused_class(parent.__class__)
 
 
 class _Fused(nn.Module):
@@ -81,13 +81,14 @@ class _FusedSequence(_Fused):
 
 
 @cache
-def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
+def _fused_class(original: Any) -> type[nn.Module]:
     mixin = _FusedSequence if is_sequence(original) else _FusedChain
     members = {"__init__": original.__init__, "unfused_class": original}
     return type(original.__name__, (mixin, original), members)
 
 
-def new_fused(original: type[nn.Module]) -> nn.Module:
+def new_fused(original: Any) -> nn.Module:
     """An empty module, which is fused if its class is known to allow that. Pickles refer to this by name."""
     is_known = is_sequence(original) or f"{original.__module__}.{original.__qualname__}" in KNOWN_BLOCKS
-    return object.__new__(_fused_class(original) if is_known else original)
+    module: nn.Module = object.__new__(_fused_class(original) if is_known else original)
+    return module

@@ -50,11 +50,8 @@ def _roles_within(parent: nn.Module) -> Iterator[tuple[nn.Module, Role]]:
             yield child, Role.TASK_HEAD
     if isinstance(parent, nn.MultiheadAttention):
         yield parent.out_proj, Role.READ_BY_ATTENTION
-    if (
-        hasattr(type(parent), "get_output_embeddings")
-        and (head := parent.get_output_embeddings()) is not None
-    ):  # type: ignore[operator]
-        yield from ((each, Role.OUTPUT_HEAD) for each in _modules_in(head))
+    if callable(getter := getattr(parent, "get_output_embeddings", None)):
+        yield from ((head, Role.OUTPUT_HEAD) for head in _modules_in(getter()))
     if is_transformers_model(parent):
         yield from ((head, Role.TASK_HEAD) for head in _task_heads(parent))
         yield from ((layer, Role.FLOAT32) for layer in _kept_in_float32(parent))

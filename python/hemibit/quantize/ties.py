@@ -20,7 +20,7 @@ def find_ties(model: nn.Module) -> dict[str, str]:
             )
     ties: dict[str, str] = {}
     for spans in by_storage.values():
-        # In the order of their starts, a span overlaps an earlier one only if it overlaps the one that ends last.
+        # A span overlaps one that starts earlier only if it overlaps the one of those that ends last.
         furthest_end, furthest = 0, ""
         for start, end, path in sorted(spans, key=lambda span: span[0]):
             if start < furthest_end:

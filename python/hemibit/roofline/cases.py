@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 from torch import nn
 
 from hemibit.nn.linear import float_weight
-from hemibit.quantize.convert import choose
+from hemibit.quantize.choice import choose
 from hemibit.roofline.estimates import Shape
 
 

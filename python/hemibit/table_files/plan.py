@@ -14,7 +14,7 @@ from hemibit._atomic import is_stream
 from hemibit._text import some_of
 from hemibit.checkpoint import manifest, tensor_files
 from hemibit.checkpoint.tensor_files import StoredTensor
-from hemibit.nn.table import QuantizedTable, check_rows, check_table, empty_table, stored_recipe
+from hemibit.nn.table import QuantizedTable, check_rows, check_table, stored_recipe, table_of
 from hemibit.ops.native import FLOAT_DTYPES
 from hemibit.table_files import npy
 from hemibit.table_recipes import IntRows, as_table_recipe
@@ -163,7 +163,7 @@ def _plan_table(
         recipe = _recipe_of_rows(label, recorded, bits)
         rows = torch.empty(source.shape, dtype=torch.uint8, device="meta")
         check_rows(label, rows, recipe)
-        result = QuantizedTable(rows, recipe, dtype or torch.float32).dequantize()
+        result = table_of(rows, recipe, dtype or torch.float32).dequantize()
         return Table(name, label, source, recipe, recorded is not None, result.shape[1], result)
 
     if dtype is not None:
@@ -173,7 +173,7 @@ def _plan_table(
     recipe = IntRows(bits or 8)
     values = torch.empty(source.shape, dtype=torch.float32, device="meta")
     check_table(label, values, recipe)
-    result = empty_table(recipe, height, columns, values.device, values.dtype).rows
+    result = QuantizedTable.empty(recipe, (height, columns), values.device, values.dtype).rows
     return Table(name, label, source, recipe, False, columns, result)
 
 

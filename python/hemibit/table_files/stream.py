@@ -23,6 +23,7 @@ Advance: TypeAlias = Callable[[int], object]
 
 _CHUNK_VALUES: Final = 1 << 21
 _SAMPLE_BYTES: Final = 1 << 20
+_ROUNDING_ROOM: Final = 1.01
 _SAMPLE_RUNS: Final = 8
 
 
@@ -115,6 +116,10 @@ def _check_rate(table: Table) -> None:
         raise ValueError(f"{table.label} is not {table.recipe.name}: its codes show rows of {rate} bits")
 
 
+def _largest_magnitude(x: Tensor) -> float:
+    return max(abs(float(end)) for end in torch.aminmax(x)) if x.numel() else 0.0
+
+
 def _restore(table: Table, rows: Tensor, first_row: int) -> Tensor:
     check_rows(table.label, rows, table.recipe, first_row)
     if not table.recorded and (impossible := bit_rate.impossible_rows(rows.numpy(), table.recipe.bits)).any():
@@ -123,6 +128,9 @@ def _restore(table: Table, rows: Tensor, first_row: int) -> Tensor:
             f"row {first_row + int(impossible.argmax())} at that rate; check --bits"
         )
     x = rowwise.dequantize(rows, table.recipe.bits, table.result.dtype)
-    if x.numel() > 0 and not all(map(math.isfinite, torch.aminmax(x))):
-        raise ValueError(f"{table.label} holds values beyond the range of {x.dtype}")
+    # Restoring saturates. That may mend the rounding of a value at the end of the range, but no more.
+    if (top := torch.finfo(x.dtype).max) == _largest_magnitude(x):
+        exact = rowwise.dequantize(rows, table.recipe.bits)
+        if _largest_magnitude(exact) > top * _ROUNDING_ROOM:
+            raise ValueError(f"{table.label} holds values beyond the range of {x.dtype}")
     return x

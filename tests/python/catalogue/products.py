@@ -13,7 +13,6 @@ from torch import nn
 
 import hemibit as hb
 from catalogue.inputs import Operation
-from hemibit.nn.weight import empty_weight
 from hemibit.recipes import as_recipe
 
 FLOAT32_TINY = torch.finfo(torch.float32).tiny
@@ -141,7 +140,9 @@ class Layer(Product):
         return (self.module(x),)
 
     def kernels_at(self, n, k):
-        return empty_weight(self.recipe, n, k, self.module.weight.device, self.setting.dtype).kernel_for
+        return hb.QuantizedWeight.empty(
+            self.recipe, (n, k), self.module.weight.device, self.setting.dtype
+        ).kernel_for
 
     def factors(self, x):
         if isinstance(self.recipe, hb.SparseActivationFP8):
@@ -253,9 +254,7 @@ class Block(Product):
 WEIGHT_ONLY = [*TUNED, "e3m3", "e1m1"]
 DENSE_FP8 = [family + mode for family in ("fp8", "fp6-a8") for mode in ("", "-fast", "-invariant")]
 SPARSE_FP8 = [
-    "fp8-sparse" + family + mode
-    for family in ("", "-e5m2", "-act")
-    for mode in ("", "-accurate", "-invariant")
+    "fp8-sparse" + family + mode for family in ("", "-e5m2", "-act") for mode in ("", "-fast", "-invariant")
 ]
 FUSED = [name for name in DENSE_FP8 + SPARSE_FP8 if "fp6" not in name and "e5m2" not in name]
 MODES = {

@@ -66,7 +66,7 @@ def _expert_patterns(modules: Mapping[str, nn.Module], recipes: Mapping[str, Any
 
 
 def is_stored_by_expert(model: Any, key: str) -> bool:
-    """transformers loads Llama-4's stacked experts from this format as linear layers, one expert at a time."""
+    """transformers loads Llama-4's stacked experts from this format as a linear layer for each."""
     return type(model.get_submodule(key.rpartition(".")[0])).__name__ == _LLAMA4_EXPERTS
 
 

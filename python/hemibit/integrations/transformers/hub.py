@@ -46,7 +46,7 @@ class Location:
         return config
 
     def download(self) -> Path:
-        """The model's folder. From the hub come its safetensors weights, and the other files that it needs."""
+        """The model's folder. From the hub come its safetensors weights and the other files it needs."""
         import huggingface_hub as hub
 
         name = self.name

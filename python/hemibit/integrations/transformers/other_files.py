@@ -37,7 +37,7 @@ def sort_files(source: Path, weights: set[Path]) -> tuple[list[Path], list[Path]
     for parent, folders, names in os.walk(source):
         here = Path(parent)
         for name in sorted(folders):
-            # A link may lead anywhere. A folder with a model of the same type is a checkpoint or a conversion.
+            # A link may lead anywhere. A folder with a model of the same type is another copy of it.
             if name == ".git" or (here / name).is_symlink() or _model_type(here / name) == model_type:
                 folders.remove(name)
                 dropped.append((here / name).relative_to(source))
