@@ -85,7 +85,7 @@ def _write(conversion: "_Conversion", source: Path, out: Path, progress: Progres
     for job in conversion.jobs():
         shards.setdefault(job.source, []).append(job)
     total = sum(_size(job) for jobs in shards.values() for job in jobs)
-    copied, dropped = other_files.sort_files(source, conversion.weight_files())
+    copied, dropped = other_files.sort_files(source, conversion.source_files)
     with _atomic.new_folder(out) as draft, progress(total) as advance:
         _atomic.check_room(out, draft, total + sum((source / path).stat().st_size for path in copied))
         places: dict[str, str] = {}
@@ -118,10 +118,14 @@ class _Conversion:
         requantize: bool,
         must_convert: bool,
     ) -> None:
-        self._checkpoint = checkpoint
         self._exporting = exporting
         self._skeleton = Skeleton(_meta_model(config))
-        self._placement = self._skeleton.place(checkpoint)
+        # Other tools do their own assembling, and expect the tensors of the source.
+        self._checkpoint = checkpoint if exporting else self._skeleton.with_layers_assembled(checkpoint)
+        self.source_files = {stored.path for stored in checkpoint.tensors.values()} | {
+            part.path for each in checkpoint.layers.values() for part in each.parts.values()
+        }
+        self._placement = self._skeleton.place(self._checkpoint)
         self._recipes, self._skipped = _assign(self._skeleton, self._placement, recipe, exporting)
         if must_convert and not self._recipes:
             why = layer.main_reason(self._skipped)
@@ -146,10 +150,6 @@ class _Conversion:
     def jobs(self) -> list[_Job]:
         jobs = [self._quantizing(name, stored) for name, stored in self._sources.items()]
         return sorted([*jobs, *self._left_dense()], key=lambda job: job.source)
-
-    def weight_files(self) -> set[Path]:
-        parts = (part for each in self._checkpoint.layers.values() for part in each.parts.values())
-        return {stored.path for stored in (*self._checkpoint.tensors.values(), *parts)}
 
     def report(self) -> Report:
         unused = [

@@ -13,6 +13,7 @@ from hemibit._text import some_of
 from hemibit.checkpoint.layer import StoredLayer, weight_shape
 from hemibit.checkpoint.reader import Checkpoint, check_tensor, is_only_for_training
 from hemibit.checkpoint.tensor_files import StoredTensor
+from hemibit.integrations.transformers.assembly import Assembly
 from hemibit.nn.serialization import key_of
 from hemibit.quantize.choice import Assignment, Filter, choose
 from hemibit.quantize.report import SkippedWeight
@@ -25,10 +26,14 @@ class Placement:
 
     layers: dict[str, StoredLayer] = field(default_factory=dict)
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
-    assembled: set[str] = field(default_factory=set)
-    """The model's tensors that transformers builds from others, as it does stacked experts."""
+    assemblies: dict[str, Assembly] = field(default_factory=dict)
     unused: set[str] = field(default_factory=set)
     """The stored keys that the model has no place for."""
+
+    @property
+    def assembled(self) -> set[str]:
+        """The model's tensors that transformers builds from others, as it does stacked experts."""
+        return {target for assembly in self.assemblies.values() for target in assembly.targets}
 
 
 class Skeleton:
@@ -62,10 +67,10 @@ class Skeleton:
         conversions = get_model_conversion_mapping(self.model) if conversions is None else conversions
         placement = Placement()
         for key, stored in checkpoint.tensors.items():
-            if (target := self._target(key, conversions, placement)) is not None:
+            if (target := self._target(key, stored, conversions, placement)) is not None:
                 placement.tensors[target] = stored
         for name, layer in checkpoint.layers.items():
-            if (target := self._target(key_of(name, "weight"), conversions, placement)) is not None:
+            if (target := self._target(key_of(name, "weight"), None, conversions, placement)) is not None:
                 if not target.endswith(".weight"):
                     raise ValueError(
                         f"{checkpoint.path} has {name!r} quantized, which is no layer of the model"
@@ -92,7 +97,9 @@ class Skeleton:
             )
             del ties[target]
 
-    def _target(self, key: str, conversions: Sequence[Any], placement: Placement) -> str | None:
+    def _target(
+        self, key: str, stored: StoredTensor | None, conversions: Sequence[Any], placement: Placement
+    ) -> str | None:
         """The model's name for a stored tensor, if it takes it as it is. If not, `placement` notes why."""
         renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         converters = [each for each in conversions if isinstance(each, WeightConverter)]
@@ -105,9 +112,23 @@ class Skeleton:
             return None
         if pattern is None:
             return str(target)
-        made = next(each for each in converters if pattern in each.source_patterns).target_patterns
-        placement.assembled.update(target.replace(made[0], each) for each in made)
+        converter = next(each for each in reversed(converters) if pattern in each.source_patterns)
+        made = [target.replace(converter.target_patterns[0], each) for each in converter.target_patterns]
+        assembly = placement.assemblies.setdefault(target, Assembly(converter, target, made))
+        if stored is not None:
+            assembly.sources.append((pattern, stored))
         return None
+
+    def with_layers_assembled(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint, with each layer's weight in place of the tensors from which it is built."""
+        tensors = dict(checkpoint.tensors)
+        for assembly in self.place(checkpoint).assemblies.values():
+            is_whole = len(assembly.sources) == len(assembly.converter.source_patterns)
+            if is_whole and all(key in self.state and self.state[key].ndim <= 2 for key in assembly.targets):
+                for _, stored in assembly.sources:
+                    del tensors[stored.name]
+                tensors |= assembly.as_stored(self.model, self.state)
+        return replace(checkpoint, tensors=tensors)
 
     def _missing(self, placement: Placement) -> list[str]:
         model = self.model
