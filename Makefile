@@ -1,7 +1,11 @@
 # Every target does all of its own set-up, in .venv.
 PYTHON ?= python3
-# ON, OFF, or AUTO to build the CUDA kernels where nvcc is found.
-export HEMIBIT_CUDA ?= AUTO
+HAS_GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
+# ON, OFF, or AUTO to build the CUDA kernels where nvcc is found. Without a GPU, only a wheel has them by default.
+WHEEL_CUDA := $(or $(HEMIBIT_CUDA),AUTO)
+DEV_CUDA := $(or $(HEMIBIT_CUDA),$(if $(HAS_GPU),AUTO,OFF))
+# native compiles for this machine's GPU alone. A wheel always has all.
+CUDA_ARCHITECTURES ?= $(if $(HAS_GPU),native,all)
 # ON fails the build on warnings, register spills and serialized wgmma.
 STRICT ?= OFF
 
@@ -10,18 +14,31 @@ BUILD := build/dev
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-PIP_BUILD := --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
-             -Ccmake.define.HEMIBIT_TESTS=ON -Ccmake.define.HEMIBIT_STRICT=$(STRICT)
+# The arguments are the build folder, HEMIBIT_CUDA and the architectures.
+pip_build = --quiet --no-build-isolation --no-deps -Cbuild-dir=$1 -Ccmake.define.HEMIBIT_CUDA=$2 \
+            -Ccmake.define.HEMIBIT_CUDA_ARCHITECTURES=$3 -Ccmake.define.HEMIBIT_STRICT=$(STRICT)
+# A wheel reuses the development build if that has the same kernels, as it has in CI.
+WHEEL_BUILD := $(if $(filter $(WHEEL_CUDA)-all,$(DEV_CUDA)-$(CUDA_ARCHITECTURES)),$(BUILD),build/wheel)
+# The workers share the cores, so their idle OpenMP threads must sleep instead of spinning.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+QUICK_TESTS := fpx fp8 sparse rowwise rowwise_lookup linear module embedding checkpoint files layers
+# These tests run torch.compile or start another Python, which takes seconds.
+SLOW_TESTS := compile or environment or process or importing
+test_file = $(or $(shell find tests/python -name test_$1.py),$(error there is no test_$1.py))
 CXX_FILES = $(shell find examples include src tests tools -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test sanitize lint format build wheel racecheck-wheel check-wheel example
+.PHONY: demo quick test sanitize lint format build wheel racecheck-wheel check-wheel example
 
 demo: build
 	$(BIN)/hemibit compare --fallback-shape tiny
 
+quick: build
+	$(PYTEST) -q -m 'not gpu and not hub' -k 'not ($(SLOW_TESTS))' \
+	  $(foreach name,$(QUICK_TESTS),$(call test_file,$(name)))
+
 test: build
 	$(BIN)/ctest --test-dir $(BUILD) --verbose --no-tests=ignore
-	$(BIN)/pytest
+	$(PYTEST)
 
 sanitize: .venv/test.stamp
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DHEMIBIT_CUDA=OFF -DHEMIBIT_TESTS=ON -DHEMIBIT_SANITIZE=ON
@@ -43,17 +60,18 @@ format: .venv/lint.stamp
 
 build: .venv/test.stamp
 	@echo "Building hemibit; the first build takes several minutes."
-	$(BIN)/pip install $(PIP_BUILD) --editable .
+	$(BIN)/pip install $(call pip_build,$(BUILD),$(DEV_CUDA),$(CUDA_ARCHITECTURES)) \
+	  -Ccmake.define.HEMIBIT_TESTS=ON --editable .
 	@cat $(BUILD)/notices.txt
 
 wheel: .venv/test.stamp
 	rm -f dist/hemibit-*.whl
-	$(BIN)/pip wheel $(PIP_BUILD) --wheel-dir dist .
-	@cat $(BUILD)/notices.txt
+	$(BIN)/pip wheel $(call pip_build,$(WHEEL_BUILD),$(WHEEL_CUDA),all) --wheel-dir dist .
+	@cat $(WHEEL_BUILD)/notices.txt
 
 racecheck-wheel: .venv/test.stamp
 	rm -rf dist/racecheck
-	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/racecheck \
+	$(BIN)/pip wheel $(call pip_build,build/racecheck,$(WHEEL_CUDA),all) \
 	  -Ccmake.define.HEMIBIT_RACECHECK=ON --wheel-dir dist/racecheck .
 
 check-wheel: wheel

@@ -4,12 +4,11 @@ set -euo pipefail
 
 usage() {
   cat <<'USAGE'
-usage: scripts/gpu_host.sh [--out DIR] [--vectors DIR] [--tests EXPR | --no-tests] WHEEL ["COMMAND" ...]
+usage: scripts/gpu_host.sh [--out DIR] [--tests EXPR | --no-tests] WHEEL ["COMMAND" ...]
 
   WHEEL           from `make wheel`; it is installed into a temporary folder
   COMMAND         arguments for hemibit, such as "bench fpx" or "compare --shape llama-3-8b"
   --out DIR       where the logs go (default: build/gpu_host)
-  --vectors DIR   the reference vectors (default: ../shared/vectors)
   --tests EXPR    only the GPU tests that match this pytest -k expression
   --no-tests      only the commands
 
@@ -25,7 +24,6 @@ run_tests=true
 while [[ ${1:-} == --* ]]; do
   case $1 in
     --out) out=${2:?--out needs a folder} && shift ;;
-    --vectors) export HEMIBIT_VECTORS=${2:?--vectors needs a folder} && shift ;;
     --tests) selection=${2:?--tests needs an expression} && shift ;;
     --no-tests) run_tests=false ;;
     --help) usage && exit 0 ;;

@@ -13,9 +13,7 @@ from hemibit import kernels
 from hemibit.cli import main
 from hemibit.measure import shapes
 
-VECTORS = Path(
-    os.environ.get("HEMIBIT_VECTORS") or Path(__file__).resolve().parents[3] / "shared" / "vectors"
-)
+VECTORS = Path(__file__).resolve().parents[1] / "data"
 
 
 def pytest_runtest_setup(item):
@@ -73,9 +71,6 @@ def backend(request):
 @pytest.fixture(scope="session")
 def vectors():
     """Loads a file of reference vectors as {case: {array: tensor}}."""
-    if not VECTORS.is_dir():
-        report = pytest.fail if os.environ.get("CI") else pytest.skip
-        report(f"no reference vectors at {VECTORS}; set HEMIBIT_VECTORS")
 
     def load(name):
         cases = {}
