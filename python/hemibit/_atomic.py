@@ -1,8 +1,9 @@
 """Files and folders that appear whole or not at all.
 
 The work goes into a draft beside the target, which one rename puts in its place. Only a process that is
-killed outright leaves its draft behind, under a name that ends in `.partial`. A stream is
-never replaced: its draft lies in the temporary folder, and is copied to it once complete.
+killed outright leaves its draft behind, under a name that ends in `.partial`.
+
+A stream is never replaced. Its draft lies in the temporary folder, and is copied to it once complete.
 """
 
 import errno
@@ -60,7 +61,7 @@ def new_file(path: Path) -> Iterator[Path]:
 
 
 def check_new_folder(path: Path) -> None:
-    """A folder that exists must be empty, since its files would be lost."""
+    """Refuses an existing folder unless it is empty, since its files would be lost."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"cannot write {path}: it exists already; remove it or choose another name")
     if path.exists() and path.samefile("."):
@@ -94,7 +95,7 @@ def _draft(path: Path, target: Path) -> Iterator[Path]:
             shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
-        # The block may also fail to read its input, and that error must keep its own words.
+        # Errors from reading the block's input pass through unchanged.
         if error.errno in _NO_ROOM or str(error.filename).startswith(str(draft)):
             raise _cannot_write(path, str(error.strerror)) from error
         raise
@@ -139,7 +140,7 @@ def _descriptor(path: Path) -> int | None:
 
 
 def _flush(path: Path) -> None:
-    """Without this, a power cut could keep the rename and lose the data."""
+    """Syncs to disk. Otherwise a power cut could keep the rename and lose the data."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

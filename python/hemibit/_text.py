@@ -28,7 +28,7 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that a terminal shows them instead of obeying."""
+    """`text` with its control characters spelled out, so that a terminal does not act on them."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -9,11 +9,11 @@ from hemibit import fp8, sparse
 from hemibit.recipes import Recipe, SparseActivationFP8, SparseFP8
 
 TOLERANCE: Final = {torch.float16: 1e-3, torch.bfloat16: 1e-2, torch.float32: 1e-4}
-_PANEL_ROWS: Final = 2048
+_CHUNK_ROWS: Final = 2048
 
 
 def fp8_tolerance(fast_accum: bool) -> float:
-    """FP8 tensor cores truncate their sums, whatever the dtype of the output."""
+    """FP8 tensor cores truncate their accumulators, whatever the dtype of the output."""
     return 1e-2 if fast_accum else 5e-3
 
 
@@ -31,9 +31,9 @@ def multiplied_input(x: Tensor, recipe: Recipe) -> Tensor:
 
 
 def reference_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight^T, summed in float64, which no setting for TF32 or reduced-precision sums can degrade."""
+    """x @ weight^T in float64, so that PyTorch's TF32 and reduced-precision settings cannot affect it."""
     wide = x.double()
-    return torch.cat([(wide @ panel.double().T).float() for panel in weight.split(_PANEL_ROWS)], dim=-1)
+    return torch.cat([(wide @ chunk.double().T).float() for chunk in weight.split(_CHUNK_ROWS)], dim=-1)
 
 
 def relative_error(y: Tensor, reference: Tensor) -> float:

@@ -14,7 +14,7 @@ from hemibit.bench import columns, tables
 from hemibit.bench.accuracy import TOLERANCE
 from hemibit.bench.driver import Rows, many, one
 from hemibit.bench.layers import Shape
-from hemibit.bench.tables import TableSuite, as_size, pytorch_operator, spread_indices
+from hemibit.bench.tables import TableSuite, as_size, pytorch_operator, sampled_indices
 from hemibit.console.options import as_bits, as_matrix_shape
 from hemibit.console.output import Column, figure, print_table, ratio
 from hemibit.measure import timer
@@ -56,7 +56,7 @@ class Row:
     hemibit_us: float
     hemibit_spread: float
     gb_per_s: float
-    """Of the rows and indices read, and the sums written."""
+    """Counts the rows and indices that are read, and the sums that are written."""
     dense_us: float
     """F.embedding_bag on the fp16 table."""
     speedup_over_dense: float
@@ -104,7 +104,7 @@ class Bag(TableSuite[Row]):
 def _check_workload(workload: Workload, bit_rates: Sequence[int], device: torch.device, cold: int) -> None:
     rows, width = workload.shape
     both_tables = rows * (2 * width + max(rowwise.row_bytes(width, bits) for bits in bit_rates))
-    # Indices for three sides and the dense one's scratch, two results, and the rows of the least check.
+    # This allows for three variants' indices, the dense one's scratch, two results and two checked bags.
     others = 48 * workload.lookups + 3 * cold + (8 * workload.bags + 16 * workload.bag_size) * width
     require_memory(f"bags from a table of {rows}x{width}", both_tables + others, device)
 
@@ -118,7 +118,7 @@ def _measure(bits: int, workload: Workload, dense: Tensor, method: Method) -> Ro
     device = dense.device
     q, offsets = rowwise.quantize(dense, bits), workload.offsets(device)
 
-    def side(table: Tensor, bag: Callable[[Tensor], Tensor]) -> list[Call]:
+    def variant(table: Tensor, bag: Callable[[Tensor], Tensor]) -> list[Call]:
         # With the same indices each time, the rows that they name would be found in cache.
         sets = timer.cold_copies(
             workload.indices(device),
@@ -135,14 +135,14 @@ def _measure(bits: int, workload: Workload, dense: Tensor, method: Method) -> Ro
     sums = ours(indices)
     error = _error(sums, q, bits, indices.view(workload.bags, -1))
 
-    sides = {
-        "hemibit": side(q, ours),
-        "dense": side(dense, lambda indices: F.embedding_bag(indices, dense, offsets, mode="sum")),
+    variants = {
+        "hemibit": variant(q, ours),
+        "dense": variant(dense, lambda indices: F.embedding_bag(indices, dense, offsets, mode="sum")),
     }
     quantized = partial(pytorch_operator(bits, "rowwise_offsets"), q, offsets=offsets)
     if timer.is_accepted(partial(quantized, indices)):
-        sides["torch"] = side(q, quantized)
-    times = method.times(sides, device)
+        variants["torch"] = variant(q, quantized)
+    times = method.times(variants, device)
     us, torch_us = times["hemibit"].us, times["torch"].us if "torch" in times else None
     return Row(
         bits=bits,
@@ -163,9 +163,9 @@ def _measure(bits: int, workload: Workload, dense: Tensor, method: Method) -> Ro
 
 
 def _error(sums: Tensor, q: Tensor, bits: int, bags: Tensor) -> float:
-    """That of the worst in a spread of bags, against float64 sums of rows that PyTorch restores."""
+    """The largest error in a sample of the bags, against float64 sums of rows that PyTorch restores."""
     count, size = bags.shape
-    checked = spread_indices(count, max(2, _CHECKED_VALUES // (size * sums.shape[1])), q.device)
+    checked = sampled_indices(count, max(2, _CHECKED_VALUES // (size * sums.shape[1])), q.device)
     rows = pytorch_operator(bits, "unpack")(q[bags[checked].flatten()].cpu())
     terms = rows.view(len(checked), size, -1).double()
     return float(((sums[checked].cpu() - terms.sum(1)).abs().amax(1) / terms.abs().sum(1).amax(1)).max())

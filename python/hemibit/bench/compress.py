@@ -78,8 +78,8 @@ def _measure(q: Tensor) -> Row:
     ours, copy = floor.beside_copy(_compress, q, moved)
     walls: dict[str, float] = {}
     if q.is_cuda:
-        sides = {name: partial(function, q) for name, function in _compressors().items()}
-        accepted = {name: call for name, call in sides.items() if timer.is_accepted(call)}
+        variants = {name: partial(function, q) for name, function in _compressors().items()}
+        accepted = {name: call for name, call in variants.items() if timer.is_accepted(call)}
         walls = {name: time.us for name, time in timer.wall_times(accepted, q.device).items()}
     return Row(
         rows=q.shape[0],

@@ -39,19 +39,19 @@ TOLERANCE: Final = 3e-2
 class Row:
     variant: str
     accumulation: str
-    """Of the FP8 variants, PyTorch's included. The bf16 ones are timed beside each."""
+    """The mode of every FP8 variant, PyTorch's included. The bf16 variants are timed again for each mode."""
     features: int
     hidden: int
     m: int
     us: float
     spread: float
     speedup: float | None
-    """Over the baseline, unless PyTorch refuses the case."""
+    """The speed-up over the baseline, or None if PyTorch refuses the case."""
     speedup_over_bf16: float
     error_against_bf16: float
     """What quantizing and sparsity cost, as a relative norm. Pruning random weights costs a great deal."""
     error: float | None
-    """Against the documented arithmetic in float64; only hemibit's variants have one."""
+    """The distance from the documented arithmetic in float64. Only hemibit's variants have one."""
     correct: bool
     kernel: str | None
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from hemibit.measure.timer import Call, Method, Timing, cold_copies, cpu_times, graph_time
 
 _BLOCKS_AND_WARPS: Final = ((2048, 4), (8192, 8), (16384, 16))
-# A graph may give the driver's copy to a copy engine. Negating moves the same bytes in a kernel.
+# In a graph, clone may run on a copy engine. Negation moves the same bytes with a kernel.
 _COPIERS: Final = (Tensor.clone, Tensor.neg)
 
 
 def cpu_read(nbytes: int) -> Call:
-    """A call that reads this many bytes, to time in turn with the other sides."""
+    """A call that reads this many bytes, to time in turn with the other variants."""
     return _random_words(nbytes, torch.device("cpu")).sum
 
 
@@ -37,7 +37,7 @@ def beside_copy(function: Callable[[Tensor], object], x: Tensor, moved_bytes: in
 
 
 def copy_us(moved_bytes: int, device: torch.device, method: Method) -> float:
-    """The time of such a copy alone, under a suite's own settings."""
+    """The time of a copy whose reads and writes total this many bytes, timed by `method`."""
     words = _random_words(moved_bytes // 2, device)
     return min(time.us for time in method.times_of({f: (f, words) for f in _COPIERS}).values())
 

@@ -14,7 +14,7 @@ from hemibit import fp8
 from hemibit.bench import columns, floor, fpx
 from hemibit.bench.accuracy import fp8_tolerance
 from hemibit.bench.driver import Rows, Suite, many
-from hemibit.bench.fp8_operands import Check, Operand, Product, rotation_times, scaled_mm
+from hemibit.bench.fp8_operands import Check, Gemm, Operand, rotation_times, scaled_mm
 from hemibit.bench.layers import LLAMA_70B, Shape, recipes_option, shapes_option, tokens_option
 from hemibit.console.options import as_matrix_shape, one_of
 from hemibit.console.output import Column, figure, percent, print_table, ratio
@@ -196,7 +196,7 @@ class FP8(Suite[Row]):
 
 def _require_memory(shape: Shape, m: int, device: torch.device) -> None:
     n, k = shape
-    # Two kinds of data, one of them still in bf16; outputs; and the reference's panels in float64.
+    # This allows for both kinds of data, one still in bf16, the outputs and the float64 reference.
     nbytes = 4 * (n + m) * k + 10 * m * n + 8 * min(n, 4096) * k
     require_memory(f"{n}x{k} at M = {m}", nbytes + timer.cold_bytes(device), device)
 
@@ -224,27 +224,27 @@ def _run_case(
 ) -> Iterator[GemmRow]:
     x, w = normal.x, normal.w
     device = x.codes.device
-    rivals = {name: _THEIR_FAST if name == "fast" else _THEIR_ACCURATE for name in accumulations}
-    products: dict[str, Product] = {name: partial(_matmul, name) for name in accumulations}
-    for side in sorted({_THEIR_FAST, *rivals.values()}):
-        baseline = partial(scaled_mm, side == _THEIR_FAST)
+    baseline_names = {name: _THEIR_FAST if name == "fast" else _THEIR_ACCURATE for name in accumulations}
+    gemms: dict[str, Gemm] = {name: partial(_matmul, name) for name in accumulations}
+    for variant in sorted({_THEIR_FAST, *baseline_names.values()}):
+        baseline = partial(scaled_mm, variant == _THEIR_FAST)
         if timer.is_accepted(partial(baseline, x, w)):
-            products[side] = baseline
+            gemms[variant] = baseline
 
-    errors = {side: (normal.error(product), uniform.error(product)) for side, product in products.items()}
+    errors = {variant: (normal.error(gemm), uniform.error(gemm)) for variant, gemm in gemms.items()}
     calls: dict[str, list[Call]] = {
-        side: [partial(product, x, copy) for copy in copies] for side, product in products.items()
+        variant: [partial(gemm, x, copy) for copy in copies] for variant, gemm in gemms.items()
     }
     times = rotation_times(calls, device)
     between: dict[str, float] = {}
     if device.type == "cuda" and len(x.codes) in timer.TOKENS_WITH_KERNEL_BETWEEN:
-        sides = [side for side in calls if side != _THEIR_ACCURATE]
-        between = {side: timer.graph_time(calls[side], kernel_between=True).us for side in sides}
+        variants = [variant for variant in calls if variant != _THEIR_ACCURATE]
+        between = {variant: timer.graph_time(calls[variant], kernel_between=True).us for variant in variants}
 
     (m, k), n, fastest = x.codes.shape, len(w.codes), times.get(_THEIR_FAST)
     for name in accumulations:
-        (error, uniform_error), ours, theirs = errors[name], times[name], times.get(rivals[name])
-        their_error, their_uniform_error = errors.get(rivals[name], (None, None))
+        (error, uniform_error), ours, theirs = errors[name], times[name], times.get(baseline_names[name])
+        their_error, their_uniform_error = errors.get(baseline_names[name], (None, None))
         limit = fp8_tolerance(name == "fast")
         yield GemmRow(
             accumulation=name,

@@ -1,4 +1,4 @@
-"""Quantized operands, the check of their product, and PyTorch's own product: what the FP8 suites share."""
+"""What the FP8 suites share: quantized operands, the check of a GEMM's result, and PyTorch's GEMM."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -33,18 +33,18 @@ class Operand:
         return Operand(self.codes.clone(), self.scale.clone())
 
 
-Product: TypeAlias = Callable[[Operand, Operand], Tensor]
+Gemm: TypeAlias = Callable[[Operand, Operand], Tensor]
 
 
 def sample_of(m: int) -> slice:
-    """The tokens to check. An odd step meets a different row of each tile, and the last is always taken."""
+    """The tokens to check, the last included. An odd stride samples a different row of each tile."""
     step = math.ceil(m / _CHECKED_TOKENS) | 1
     return slice((m - 1) % step, m, step)
 
 
 @dataclass(frozen=True)
 class Check:
-    """A product's operands, and its exact value for a sample of the tokens."""
+    """A GEMM's operands, and its exact result for a sample of the tokens."""
 
     x: Operand
     w: Operand
@@ -56,8 +56,8 @@ class Check:
         sample = sample_of(len(x.codes))
         return cls(x, w, sample, reference_linear(x.codes[sample], w.codes) * x.scale[sample] * w.scale.T)
 
-    def error(self, product: Product) -> float:
-        return relative_error(product(self.x, self.w)[self.sample], self.reference)
+    def error(self, gemm: Gemm) -> float:
+        return relative_error(gemm(self.x, self.w)[self.sample], self.reference)
 
 
 def scaled_mm(fast: bool, x: Operand, w: Operand) -> Tensor:
@@ -71,7 +71,7 @@ def scaled_mm(fast: bool, x: Operand, w: Operand) -> Tensor:
 def rotation_times(
     calls: Mapping[str, Sequence[Call]], device: torch.device, least_calls: int | None = None
 ) -> dict[str, Timing]:
-    """A GPU rotates over each side's calls, one for each cold copy; a CPU makes only the first."""
+    """A GPU rotates over each variant's calls, one for each cold copy; a CPU makes only the first."""
     if device.type == "cuda":
         return timer.graph_times(calls, least_calls=least_calls)
-    return timer.cpu_times({side: rotation[0] for side, rotation in calls.items()})
+    return timer.cpu_times({variant: rotation[0] for variant, rotation in calls.items()})

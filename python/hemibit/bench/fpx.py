@@ -99,7 +99,7 @@ class FPx(Suite[Row]):
         baselines = sorted({row.baseline for row in rows})
         dense = baselines[0] if len(baselines) == 1 else f"the faster of {' and '.join(baselines)}"
         columns.print_legend(
-            f"dense: {dense}. spread: the range of the samples, on the less steady side. read: speed as a "
+            f"dense: {dense}. spread: the larger of the two ranges of samples. read: speed as a "
             "share of merely reading the packed weights."
         )
 
@@ -167,12 +167,12 @@ def _time_on_cpu(dense: nn.Linear, table: list[list[Case]]) -> Iterator[Row]:
     reads = [floor.cpu_read(case.layer.weight.nbytes) for case in table[0]]
     for cases in table:
         x = cases[0].x
-        sides: dict[object, Call] = {
+        variants: dict[object, Call] = {
             name: partial(F.linear, x.to(w.dtype), w) for name, w in baselines.items()
         }
         for case, read in zip(cases, reads, strict=True):
-            sides |= {case.layer: partial(case.layer, x), read: read}
-        times = timer.cpu_times(sides)
+            variants |= {case.layer: partial(case.layer, x), read: read}
+        times = timer.cpu_times(variants)
         faster = min(baselines, key=lambda name: times[name].us)
         for case, read in zip(cases, reads, strict=True):
             yield _row(case, f"PyTorch {faster}", times[faster], times[case.layer], times[read].us)

@@ -26,7 +26,7 @@ LLAMA_70B: Final = "8192x8192,10240x8192,57344x8192,8192x28672"
 
 
 def recipes_option(default: str) -> list[Recipe]:
-    """The weights are random, so a sparse recipe may prune them."""
+    """--recipes. The weights are random, so a sparse recipe is allowed to prune them."""
     return many(partial(as_recipe, prune=True), default, RECIPES_HELP)
 
 
@@ -57,7 +57,7 @@ class Case:
 
 def require_room(shape: Shape, m: int, recipes: int, device: torch.device) -> None:
     n, k = shape
-    # The dense weight, its float32 and bfloat16 forms, and each recipe's codes and bytes to read.
+    # This allows for the dense weight in three dtypes, and each recipe's codes and buffer for timing reads.
     weights = n * k * (10 + 2 * recipes)
     activations = m * (16 * k + (16 + 4 * recipes) * n)
     copies = timer.cold_bytes(device) * (recipes + 2)

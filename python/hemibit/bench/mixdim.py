@@ -55,9 +55,9 @@ class MixDim(TableSuite[CodecRow]):
         q, offsets = self._random_rows(self.method.cold_bytes)
         for dtype in self.dtypes:
             self.progress(f"Timing {self.num_tables} tables to {DTYPE_NAMES[dtype]}")
-            yield _measure("mixed", q, _mixed_sides(offsets, dtype), dtype, self.method)
+            yield _measure("mixed", q, _mixed_variants(offsets, dtype), dtype, self.method)
         self.progress("Timing the same bytes as one width")
-        yield _measure("one width", q, _plain_sides(self.dtypes[0]), self.dtypes[0], self.method)
+        yield _measure("one width", q, _plain_variants(self.dtypes[0]), self.dtypes[0], self.method)
 
     def profile(self) -> str:
         q, offsets = self._random_rows(timer.COLD_BYTES)
@@ -94,7 +94,7 @@ class MixDim(TableSuite[CodecRow]):
         return torch.cat(parts, dim=1).to(self.device), offsets.to(self.device)
 
 
-def _mixed_sides(offsets: Tensor, dtype: torch.dtype) -> dict[str, Function]:
+def _mixed_variants(offsets: Tensor, dtype: torch.dtype) -> dict[str, Function]:
     unpack, row_bytes = pytorch_operator(8, "unpack"), offsets.diff().tolist()
     return {
         "hemibit": lambda q: rowwise.dequantize_mixed(q, offsets, dtype),
@@ -105,20 +105,20 @@ def _mixed_sides(offsets: Tensor, dtype: torch.dtype) -> dict[str, Function]:
     }
 
 
-def _plain_sides(dtype: torch.dtype) -> dict[str, Function]:
+def _plain_variants(dtype: torch.dtype) -> dict[str, Function]:
     int8, unpack = CODECS["int8"](dtype), pytorch_operator(8, "unpack")
     return {"hemibit": int8.ours[1], "torch": lambda q: unpack(q).to(dtype), "fbgemm": int8.fbgemm[1]}
 
 
 def _measure(
-    name: str, q: Tensor, sides: dict[str, Function], dtype: torch.dtype, method: Method
+    name: str, q: Tensor, variants: dict[str, Function], dtype: torch.dtype, method: Method
 ) -> CodecRow:
-    y = sides["hemibit"](q)
-    correct = y.dtype == dtype and torch.equal(y.cpu(), sides["torch"](q.cpu()))
+    y = variants["hemibit"](q)
+    correct = y.dtype == dtype and torch.equal(y.cpu(), variants["torch"](q.cpu()))
     if q.is_cuda:
-        del sides["torch"]
-    if not (has_fbgemm() and timer.is_accepted(partial(sides["fbgemm"], q))):
-        del sides["fbgemm"]
-    times = method.times_of({side: (function, q) for side, function in sides.items()})
+        del variants["torch"]
+    if not (has_fbgemm() and timer.is_accepted(partial(variants["fbgemm"], q))):
+        del variants["fbgemm"]
+    times = method.times_of({variant: (function, q) for variant, function in variants.items()})
     moved = q.nbytes + y.nbytes
     return codec_row(name, "restore", y, moved, correct, times, floor.copy_us(moved, q.device, method))

@@ -39,9 +39,9 @@ from hemibit.nn.weight import QuantizedWeight
 from hemibit.recipes import Recipe
 
 CLIFF_SAVING: Final = 0.05
-"""More tokens should never cost less by over this share."""
+"""It is a cliff if a call with more tokens takes less time by over this share."""
 LEAST_SPEEDUP: Final = 0.8
-"""Asked of layers that have at least LARGE_WEIGHTS."""
+"""A layer of at least LARGE_WEIGHTS weights is too slow if its speed-up is below this."""
 LARGE_WEIGHTS: Final = 16_000_000
 
 MODELS: Final = (*shapes.SHAPES, "gpt2")
@@ -66,14 +66,14 @@ class Row:
     hemibit_spread: float
     speedup: float
     second_us: float | None
-    """hemibit's time again, if this point was a suspect or was compared with one."""
+    """hemibit's second time, if this point was a suspect or was compared with one."""
     second_speedup: float | None
-    """Only if the first was too low."""
+    """None unless the first speed-up was too low."""
     too_slow: bool
     cliff_m: int | None
-    """If this is the top of a cliff, the larger number of tokens that saves most."""
+    """If a call with more tokens is faster than this one, the number of tokens of the fastest."""
     cliff_saving: float | None
-    """The share of the time that it saves, in the timing that shows less."""
+    """The share of the time that such a call saves. It is the smaller of the two timings' figures."""
 
 
 class Point(NamedTuple):
@@ -106,10 +106,8 @@ class Models(Suite[Row]):
     def check(self) -> None:
         if self.shapes and (self.models or self.ways):
             raise typer.BadParameter("it replaces --models and --ways; give it alone", param_hint="--shapes")
-        models, ways = (
-            self.models or _DEFAULT_MODELS[self.device.type],
-            self.ways or _DEFAULT_WAYS[self.device.type],
-        )
+        models = self.models or _DEFAULT_MODELS[self.device.type]
+        ways = self.ways or _DEFAULT_WAYS[self.device.type]
         self._layers = dict.fromkeys(self.shapes, "") or layer_shapes(models, ways)
         self._dtype = shapes.default_dtype(self.device)
 
@@ -220,7 +218,7 @@ def _calls(dense: Tensor, table: Sequence[Sequence[Case]]) -> dict[Point, list[C
 
 
 def _cheaper(point: Point, times: Times, among: Collection[Point]) -> list[Point]:
-    """The points that make this one the top of a cliff."""
+    """The points of the same recipe that have more tokens and yet are clearly faster."""
     larger = (other for other in among if other.recipe == point.recipe and other.m > point.m)
     return [other for other in larger if _saving(point, other, times) > CLIFF_SAVING]
 

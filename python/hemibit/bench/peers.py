@@ -52,7 +52,7 @@ DTYPE: Final = torch.bfloat16
 # Each library rounds activations in its own way, so a peer is checked against the unrounded input, from
 # which e4m3 alone strays by 2.6%.
 _FP8_INPUT_TOLERANCE: Final = 0.035
-_PANEL_ROWS: Final = 2048
+_CHUNK_ROWS: Final = 2048
 _WARM_UP_ROWS: Final = 256
 _MESSAGE_LENGTH: Final = 400
 _PROCESS_BYTES: Final = 3 << 30
@@ -73,7 +73,7 @@ class Row:
     correct: bool | None = None
     hemibit_us: float | None = None
     setting: str | None = None
-    """The peer's fastest among those with a correct result, if any has one."""
+    """The peer's fastest setting with a correct result, or its fastest of all if none is correct."""
     peer_correct: bool | None = None
     peer_error: float | None = None
     peer_us: float | None = None
@@ -175,7 +175,7 @@ def describe(error: Exception) -> str:
 
 
 class Trial:
-    """A job's steps, to be taken in order. Making it compiles whatever the peer converts weights with."""
+    """A job's steps: `load`, `check` and `rows`, in that order. The constructor warms up the conversion."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -194,13 +194,13 @@ class Trial:
         nbytes = math.prod(rows_shape(job.recipe, *job.shape))
         self._layers = timer.cold_copies(build(), nbytes, lambda _: build(), most=self._most_copies)
         self._x = weight.new_empty(max(job.tokens), job.shape[1]).normal_()
-        panels = (job.adapter.rounded(rows, job.recipe) for rows in weight.split(_PANEL_ROWS))
-        self._reference = torch.cat([reference_linear(self._x, panel) for panel in panels], dim=-1)
+        chunks = (job.adapter.rounded(rows, job.recipe) for rows in weight.split(_CHUNK_ROWS))
+        self._reference = torch.cat([reference_linear(self._x, chunk) for chunk in chunks], dim=-1)
 
     def check(self) -> None:
         """Runs each setting once, which compiles it. One that raises is left out."""
         job, layer = self._job, self._layers[-1]
-        # Jobs have kernels in common. Out of step, they find them in the peer's cache on disk.
+        # Jobs share kernels. In a random order, one job compiles each and the others find it in the cache.
         for m in random.sample(job.tokens, len(job.tokens)):
             for name, forward in job.adapter.settings(layer, job.recipe, m).items():
                 try:
@@ -226,8 +226,8 @@ class Trial:
             setting: [partial(setting.forward, x, layer) for layer in self._layers]
             for setting in correct or self._settings[row.m]
         }
-        sides: Mapping[_Setting | None, Sequence[Call]] = {None: our_calls} | theirs
-        times = timer.sweep_times(sides, x.device)
+        variants: Mapping[_Setting | None, Sequence[Call]] = {None: our_calls} | theirs
+        times = timer.sweep_times(variants, x.device)
         best = min(theirs, key=lambda setting: times[setting].us)
         row = replace(
             row,
@@ -242,7 +242,7 @@ class Trial:
             speedup=times[best].us / times[None].us,
         )
         if x.is_cuda and row.m in timer.TOKENS_WITH_KERNEL_BETWEEN:
-            times = timer.sweep_times(sides, x.device, kernel_between=True)
+            times = timer.sweep_times(variants, x.device, kernel_between=True)
             peer, ours = min(times[setting].us for setting in theirs), times[None].us
             row = replace(row, between_baseline_us=peer, between_hemibit_us=ours, between_speedup=peer / ours)
         return row
@@ -259,7 +259,7 @@ class Trial:
 
 @torch.no_grad()
 def _serve(job: Job, connection: Connection) -> None:
-    """Sends None after each step, then the rows; or else the text of a failure."""
+    """Runs in the worker. It sends None after each step and then the rows, or the text of a failure."""
 
     def step_done() -> None:
         torch.cuda.empty_cache()
@@ -271,7 +271,7 @@ def _serve(job: Job, connection: Connection) -> None:
             select_device(str(job.device))
             trial = Trial(job)
             step_done()
-            connection.recv()  # one loads at a time, for memory's sake
+            connection.recv()  # workers load one at a time, to limit the peak memory
             trial.load()
             step_done()
             trial.check()
@@ -283,7 +283,7 @@ def _serve(job: Job, connection: Connection) -> None:
             torch.cuda.empty_cache()
         except Exception as error:
             connection.send(describe(error))
-        connection.recv()  # taking a context down would disturb the next timing
+        connection.recv()  # destroying the CUDA context now would disturb the next worker's timing
 
 
 def _version(peer: Peer) -> str | None:

@@ -23,7 +23,7 @@ from hemibit.bench.tables import (
     fbgemm_operator,
     has_fbgemm,
     pytorch_operator,
-    spread_indices,
+    sampled_indices,
 )
 from hemibit.console.options import as_dtype, as_matrix_shape, one_of
 from hemibit.console.output import Column, figure, print_table
@@ -33,7 +33,7 @@ from hemibit.measure.machine import DTYPE_NAMES, DTYPES, require_memory
 from hemibit.measure.timer import Method
 
 Pair: TypeAlias = tuple[Function, Function]
-"""Quantizing, and restoring what that gave."""
+"""A function that quantizes, and one that restores its result."""
 
 DIRECTIONS: Final = ("quantize", "restore")
 LARGE_VALUES: Final = 1 << 26
@@ -63,9 +63,9 @@ class Codec:
     half_step: float
     """The most by which the format can change a value of a row that lies within [-1, 1]."""
     fbgemm: Pair
-    """Only for calling if `has_fbgemm()`."""
+    """These can be called only if `has_fbgemm()`."""
     pytorch: Pair | None = None
-    """For a CPU. It restores to float32, whatever the dtype."""
+    """These run on a CPU only, and always restore to float32."""
     width_multiple: int = 1
 
 
@@ -161,7 +161,7 @@ class Rowwise(TableSuite[CodecRow]):
         """A width that a codec cannot hold is rounded up to the next that it can."""
         device, method = self.device, self.method
         for rows, width in self._shapes:
-            # Up to three inputs, every side's packed rows, a check's three results, and one side's copies.
+            # This allows for three inputs, all packed rows, a check's results and one variant's copies.
             cold = 2 * method.cold_bytes if device.type == "cuda" else 0
             require_memory(f"a table of {rows}x{width}", 40 * rows * (width + 4) + cold, device)
         results: list[CodecRow] = []
@@ -225,25 +225,25 @@ def _with_launches(row: CodecRow, device: torch.device) -> CodecRow:
 
 def _measure(inputs: Mapping[str, Tensor], directions: Sequence[str], method: Method) -> Iterator[CodecRow]:
     """The rows of one shape. All its codecs take turns, so that their times can be compared too."""
-    sides: dict[str, dict[tuple[str, str], tuple[Function, Tensor]]] = {each: {} for each in DIRECTIONS}
+    variants: dict[str, dict[tuple[str, str], tuple[Function, Tensor]]] = {each: {} for each in DIRECTIONS}
     for name, x in inputs.items():
-        for side, (quantize, restore) in _sides(CODECS[name](x.dtype), x):
-            packed = quantize(x)  # on a GPU FBGEMM pads its rows, so each side restores its own
-            sides["quantize"][name, side] = quantize, x
-            if side == "hemibit" or _restores(restore, packed, x.dtype):
-                sides["restore"][name, side] = restore, packed
-    packed_tables = {name: sides["restore"][name, "hemibit"][1] for name in inputs}
+        for variant, (quantize, restore) in _variants(CODECS[name](x.dtype), x):
+            packed = quantize(x)  # on a GPU FBGEMM pads its rows, so each variant restores its own
+            variants["quantize"][name, variant] = quantize, x
+            if variant == "hemibit" or _restores(restore, packed, x.dtype):
+                variants["restore"][name, variant] = restore, packed
+    packed_tables = {name: variants["restore"][name, "hemibit"][1] for name in inputs}
     correct = {name: _is_correct(CODECS[name](x.dtype), x, packed_tables[name]) for name, x in inputs.items()}
-    times = {direction: method.times_of(sides[direction]) for direction in directions}
+    times = {direction: method.times_of(variants[direction]) for direction in directions}
     for name, x in inputs.items():
         moved = x.nbytes + packed_tables[name].nbytes
         copy = floor.copy_us(moved, x.device, method)
         for direction in directions:
-            own = {side: time for (codec, side), time in times[direction].items() if codec == name}
+            own = {variant: time for (codec, variant), time in times[direction].items() if codec == name}
             yield codec_row(name, direction, x, moved, correct[name], own, copy)
 
 
-def _sides(codec: Codec, x: Tensor) -> Iterator[tuple[str, Pair]]:
+def _variants(codec: Codec, x: Tensor) -> Iterator[tuple[str, Pair]]:
     yield "hemibit", codec.ours
     if codec.pytorch and x.is_cpu and timer.is_accepted(partial(codec.pytorch[0], x)):
         yield "torch", codec.pytorch
@@ -256,10 +256,10 @@ def _restores(restore: Function, packed: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _is_correct(codec: Codec, x: Tensor, q: Tensor) -> bool:
-    """Every value returns to within half a step, and a spread of rows has a reference's exact bytes."""
+    """Whether every value is restored to within half a step, and sampled rows match a reference exactly."""
     y = codec.ours[1](q)
     error = y[:, : x.shape[1]].float().sub(x).abs_().max()
-    checked = spread_indices(len(x), max(2, _CHECKED_VALUES // x.shape[1]), x.device)
+    checked = sampled_indices(len(x), max(2, _CHECKED_VALUES // x.shape[1]), x.device)
     quantize, restore = codec.pytorch or codec.ours
     with limit_kernels(cpu="portable"):
         expected = quantize(x[checked].float().cpu())
@@ -304,7 +304,7 @@ def _summarize(
     figure_of: Callable[[CodecRow], float | None],
     worst_of: Callable[[list[tuple[float, str]]], tuple[float, str]] = min,
 ) -> Iterator[Summary]:
-    """One summary of the rows that have the figure, or none if none has."""
+    """Summarizes the rows that have the figure. Yields nothing if there are none."""
     points = [(value, f"{row.codec} {_case(row)}") for row in rows if (value := figure_of(row)) is not None]
     if points:
         mean = statistics.geometric_mean(value for value, _ in points)

@@ -22,17 +22,17 @@ from hemibit.measure import timer
 from hemibit.measure.machine import require_memory
 from hemibit.measure.timer import Call
 
-Side: TypeAlias = Literal["weights", "activations"]
+SparseOperand: TypeAlias = Literal["weights", "activations"]
 
-SIDES: Final[tuple[Side, ...]] = ("weights", "activations")
+OPERANDS: Final[tuple[SparseOperand, ...]] = ("weights", "activations")
 
-# PyTorch plans each cuSPARSELt call on the host, so an eager call is no guide to the length of a graph.
+# PyTorch plans each cuSPARSELt call on the host, so its eager time cannot choose the graph's length.
 _GRAPH_CALLS: Final = 48
 
 
 @dataclass(frozen=True)
 class Row:
-    """What a baseline refused is None."""
+    """A baseline's figures are None if it refused the case."""
 
     sparse: str
     accumulation: str
@@ -46,24 +46,26 @@ class Row:
     hemibit_us: float
     hemibit_spread: float
     tflops: float
-    """Counting the zeros too, as for the dense product."""
+    """Counts the zeros too, as a dense GEMM would."""
     cusparselt_us: float | None
     cusparselt_error: float | None
     speedup: float | None
     dense_us: float
-    """The faster of hemibit's and PyTorch's dense FP8 products."""
+    """The faster of hemibit's and PyTorch's dense FP8 GEMMs."""
     speedup_over_dense: float
 
 
 @dataclass(frozen=True)
 class _Case:
-    side: Side
+    operand: SparseOperand
     fast: bool
     x: Operand
     w: Operand
 
     @classmethod
-    def random(cls, side: Side, fast: bool, shape: Shape, m: int, device: torch.device) -> "_Case":
+    def random(
+        cls, operand: SparseOperand, fast: bool, shape: Shape, m: int, device: torch.device
+    ) -> "_Case":
         n, k = shape
         require_memory(
             f"{n}x{k} at M = {m}", 8 * (n + m) * k + 10 * m * n + 2 * timer.cold_bytes(device), device
@@ -73,26 +75,28 @@ class _Case:
         def draw_sparse(*size: int, **kwargs: Any) -> Tensor:
             return sparse.prune(torch.randn(*size, **kwargs))
 
-        draw_x, draw_w = (torch.randn, draw_sparse) if side == "weights" else (draw_sparse, torch.randn)
-        return cls(side, fast, Operand.random(draw_x, m, k, device), Operand.random(draw_w, n, k, device))
+        draw_x, draw_w = (torch.randn, draw_sparse) if operand == "weights" else (draw_sparse, torch.randn)
+        return cls(operand, fast, Operand.random(draw_x, m, k, device), Operand.random(draw_w, n, k, device))
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         """The tokens, the weight and the metadata, as `sparse.matmul` takes them."""
-        values, meta = sparse.compress((self.w if self.side == "weights" else self.x).codes)
-        return (self.x.codes, values, meta) if self.side == "weights" else (values, self.w.codes, meta)
+        values, meta = sparse.compress((self.w if self.operand == "weights" else self.x).codes)
+        return (self.x.codes, values, meta) if self.operand == "weights" else (values, self.w.codes, meta)
 
     def multiply(self, xq: Tensor, wq: Tensor, meta: Tensor) -> Tensor:
-        return sparse.matmul(xq, self.x.scale, wq, meta, self.w.scale, fast_accum=self.fast, sparse=self.side)
+        return sparse.matmul(
+            xq, self.x.scale, wq, meta, self.w.scale, fast_accum=self.fast, sparse=self.operand
+        )
 
     def kernel(self) -> str:
-        return sparse.kernel_for(*self.tensors(), fast_accum=self.fast, sparse=self.side)
+        return sparse.kernel_for(*self.tensors(), fast_accum=self.fast, sparse=self.operand)
 
 
 class Sparse(Suite[Row]):
     """Time 2:4 FP8 GEMMs beside cuSPARSELt and dense FP8."""
 
     example = "--operands weights --tokens 16,512"
-    operands = many(one_of(SIDES), ",".join(SIDES), "Which operand is 2:4.")
+    operands = many(one_of(OPERANDS), ",".join(OPERANDS), "Which operand is 2:4.")
     shapes = shapes_option("8192x8192", "2048x2048")
     tokens = tokens_option(powers_of_two(16, 4096), "1,16,256")
     accumulations = many(one_of(("accurate", "fast")), None, "Default: accurate,fast.")
@@ -104,19 +108,19 @@ class Sparse(Suite[Row]):
                 "it is short for --accumulations accurate; give only one", param_hint="--accurate"
             )
         self._modes = self.accumulations or (["accurate"] if self.accurate else ["accurate", "fast"])
-        self._sides = [side for side in SIDES if side in self.operands]
+        self._operands = [operand for operand in OPERANDS if operand in self.operands]
 
     def run(self) -> Rows[Row]:
-        for mode, side, shape in itertools.product(self._modes, self._sides, self.shapes):
-            self.progress(f"Timing sparse {side} at {shape[0]}x{shape[1]}, {mode}")
+        for mode, operand, shape in itertools.product(self._modes, self._operands, self.shapes):
+            self.progress(f"Timing sparse {operand} at {shape[0]}x{shape[1]}, {mode}")
             for m in self.tokens:
-                yield _measure(_Case.random(side, mode == "fast", shape, m, self.device))
+                yield _measure(_Case.random(operand, mode == "fast", shape, m, self.device))
 
     def profile(self) -> str:
-        mode, side, (n, k), m = self._modes[0], self._sides[0], self.shapes[0], self.tokens[0]
-        case = _Case.random(side, mode == "fast", (n, k), m, self.device)
+        mode, operand, (n, k), m = self._modes[0], self._operands[0], self.shapes[0], self.tokens[0]
+        case = _Case.random(operand, mode == "fast", (n, k), m, self.device)
         timer.profile_launch(partial(case.multiply, *case.tensors()))
-        return f"sparse {side}, {mode}, {n}x{k}, M = {m}, kernel {case.kernel()}"
+        return f"sparse {operand}, {mode}, {n}x{k}, M = {m}, kernel {case.kernel()}"
 
     def print(self, rows: Sequence[Row]) -> None:
         columns.print_groups(
@@ -141,7 +145,7 @@ def _measure(case: _Case) -> Row:
     dense = [Operand(codes, w.scale) for codes in _copies(w.codes)]
     calls: dict[str, list[Call]] = {
         "hemibit": [
-            partial(case.multiply, xq, copy, meta.clone() if case.side == "weights" else meta)
+            partial(case.multiply, xq, copy, meta.clone() if case.operand == "weights" else meta)
             for copy in _copies(wq)
         ],
         "dense": [
@@ -151,18 +155,18 @@ def _measure(case: _Case) -> Row:
     if timer.is_accepted(partial(scaled_mm, case.fast, x, w)):
         calls["their dense"] = [partial(scaled_mm, case.fast, x, copy) for copy in dense]
     their_error = None
-    if rival := _cusparselt(case):
-        product, weight = rival
-        y = product(weight).T if case.side == "weights" else product(weight)
+    if cusparselt := _cusparselt(case):
+        gemm, weight = cusparselt
+        y = gemm(weight).T if case.operand == "weights" else gemm(weight)
         their_error = relative_error(y[check.sample] * x.scale[check.sample] * w.scale.T, check.reference)
-        calls["cusparselt"] = [partial(product, copy) for copy in _copies(weight)]
+        calls["cusparselt"] = [partial(gemm, copy) for copy in _copies(weight)]
 
     times = rotation_times(calls, x.codes.device, _GRAPH_CALLS)
     ours, theirs = times["hemibit"], times.get("cusparselt")
-    dense_us = min(time.us for side, time in times.items() if side.endswith("dense"))
+    dense_us = min(time.us for name, time in times.items() if name.endswith("dense"))
     (m, k), n = x.codes.shape, len(w.codes)
     return Row(
-        sparse=case.side,
+        sparse=case.operand,
         accumulation="fast" if case.fast else "accurate",
         fast_accum=case.fast,
         n=n,
@@ -183,11 +187,11 @@ def _measure(case: _Case) -> Row:
 
 
 def _cusparselt(case: _Case) -> tuple[Callable[[Tensor], Tensor], Tensor] | None:
-    """Its best product as a function of the weight, and that weight; or None if it refuses the case.
+    """cuSPARSELt's best GEMM as a function of the weight, and that weight. None if it refuses the case.
 
-    It is spared the scales, and writes the output in its own orientation: sparse rows by dense rows.
+    It applies no scales, and writes the output in its own orientation: sparse rows by dense rows.
     """
-    is_weight = case.side == "weights"
+    is_weight = case.operand == "weights"
     compressed, dense = (case.w.codes, case.x.codes) if is_weight else (case.x.codes, case.w.codes)
     search = getattr(getattr(torch._C, "_cusparselt", None), "mm_search", None)
     if not dense.is_cuda or search is None:
@@ -200,13 +204,13 @@ def _cusparselt(case: _Case) -> tuple[Callable[[Tensor], Tensor], Tensor] | None
     except RuntimeError:
         return None
 
-    def product(weight: Tensor) -> Tensor:
+    def gemm(weight: Tensor) -> Tensor:
         a, b = (weight, dense) if is_weight else (packed, weight)
         return torch._cslt_sparse_mm(
             a, b.T, None, None, torch.bfloat16, False, algorithm, split_k, split_mode
         )
 
-    return product, packed if is_weight else dense
+    return gemm, packed if is_weight else dense
 
 
 _COLUMNS: list[Column[Row]] = [

@@ -26,7 +26,7 @@ as_size: Final = whole_number(1, 1_000_000)
 
 
 class TableSuite(Suite[driver.Row]):
-    """Has the options of the timer that FBGEMM's benchmarks have."""
+    """A suite with the timing options of FBGEMM's benchmarks."""
 
     iters = optional(whole_number(1, 10_000), "Calls in each sample. Default: the timer's rule.")
     warmup_runs = one(whole_number(0, 10_000), "2", "Untimed calls before the samples.")
@@ -65,9 +65,9 @@ class CodecRow:
 def codec_row(
     codec: str, direction: str, x: Tensor, moved: int, correct: bool, times: Mapping[str, Timing], copy: float
 ) -> CodecRow:
-    """`x` is the float side of the case, and `times` has "hemibit" and the baselines that took it."""
+    """`x` is the case's float tensor, and `times` has "hemibit" and the baselines that took it."""
     ours = times["hemibit"]
-    pytorch, fbgemm = (times[side].us if side in times else None for side in ("torch", "fbgemm"))
+    pytorch, fbgemm = (times[variant].us if variant in times else None for variant in ("torch", "fbgemm"))
     return CodecRow(
         codec=codec,
         direction=direction,
@@ -87,8 +87,8 @@ def codec_row(
     )
 
 
-def spread_indices(length: int, count: int, device: torch.device) -> Tensor:
-    """Up to `count` evenly spread indices below `length`, the first and the last among them."""
+def sampled_indices(length: int, count: int, device: torch.device) -> Tensor:
+    """Up to `count` evenly spaced indices below `length`, the first and the last among them."""
     return torch.linspace(0, length - 1, min(length, count), dtype=torch.float64).round().long().to(device)
 
 
@@ -98,10 +98,10 @@ def pytorch_operator(bits: int, job: str) -> Any:
 
 @cache
 def has_fbgemm() -> bool:
-    """Whether the real fbgemm_gpu loads. After `hb.compat.install_fbgemm_ops()` it does not."""
+    """Whether the real fbgemm_gpu imports. After `hb.compat.install_fbgemm_ops()` it does not."""
     try:
         importlib.import_module("fbgemm_gpu")
-    except (ImportError, OSError, RuntimeError, AttributeError):  # the last three: built for another PyTorch
+    except (ImportError, OSError, RuntimeError, AttributeError):  # it may be built for another PyTorch
         return False
     return True
 

@@ -68,7 +68,7 @@ def command(
 
 
 def _show(piece: str) -> None:
-    # Joiners and wide spaces belong to the text; only what a terminal would obey is spelled out.
+    # Only control characters are escaped. Joiners and wide spaces are part of the text.
     write("".join(printable(c) if _is_control(c) else c for c in piece), end="")
 
 

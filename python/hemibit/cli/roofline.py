@@ -237,7 +237,7 @@ def _layers_of(model: str) -> list[Case]:
 
 
 def _gpu_to_measure(card: Device, device: str | None, benchmarks: str | None) -> torch.device | None:
-    """Measurements of one card never stand beside predictions for another, unless they are asked for."""
+    """The GPU to measure on, if any. By default it is used only if it is the card that is predicted."""
     wanted = (
         None if benchmarks is None else _TRUTHS[parse_one("--do-benchmarks", benchmarks, one_of(_TRUTHS))]
     )

@@ -71,7 +71,7 @@ def print_accuracy(survey: Survey) -> None:
 
 
 def _print_cases(title: str, columns: Sequence[Column[Case]], cases: Sequence[Case]) -> None:
-    """Rich takes longer to lay out a row than the model takes to fill it, so a sweep does without."""
+    """Prints a table. Long ones bypass Rich, whose layout would take longer than the predictions."""
     if len(cases) <= _MOST_RICH_ROWS:
         print_table(title, columns, cases)
         return

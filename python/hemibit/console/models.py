@@ -36,7 +36,7 @@ Prune = Annotated[
 
 
 def with_pruning(choices: Sequence[Choice], prune: bool) -> list[Choice]:
-    """The recipes and plans as --prune makes them."""
+    """The recipes and plans, with pruning turned on in the sparse ones if `prune`."""
     pruning: list[Any] = list(map(_pruning, choices)) if prune else list(choices)
     if prune and pruning == list(choices):
         raise typer.BadParameter("it needs the recipe fp8-sparse, or a plan with it", param_hint="--prune")

@@ -30,7 +30,7 @@ class Column(Generic[Record]):
     heading: str
     cell: Callable[[Record], str]
     words: bool = False
-    """Words are set to the left, figures to the right."""
+    """True aligns the column to the left, and False to the right."""
     max_width: int | None = None
     """A longer cell goes on over more lines."""
 
@@ -52,7 +52,7 @@ def progress_lines() -> Progress:
 
 @contextmanager
 def progress_bar(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """A function to tell of more bytes done. A terminal shows a bar, and a log gets up to ten lines."""
+    """Yields a function that counts more bytes as done. A terminal shows a bar, and a log up to ten lines."""
     console = Console(stderr=True)
     if console.is_interactive:
         columns = (

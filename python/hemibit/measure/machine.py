@@ -15,7 +15,7 @@ from hemibit._text import format_bytes
 from hemibit.kernels import cuda_build_version
 
 Progress: TypeAlias = Callable[[str], None]
-"""Told of each step of long work, before the step starts."""
+"""Is called with a description of each step of long work, before the step starts."""
 
 DTYPES: Final = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 DTYPE_NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}

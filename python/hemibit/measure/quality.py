@@ -82,7 +82,7 @@ class Evaluator:
                 logits = original = _logits(model, inputs)
         else:
             logits = _logits(model, inputs)
-            # Through the model and not the head alone, because some models scale or cap their logits.
+            # This runs the whole model and not just the head, because some models scale or cap their logits.
             with head.register_forward_pre_hook(lambda *_: self._head_inputs[index].to(model.device)):
                 original = _logits(model, inputs[:, :1])
 

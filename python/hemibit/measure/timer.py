@@ -1,4 +1,8 @@
-"""The timer that every suite uses. A ratio is only ever taken between two times from the same function."""
+"""The timer of every benchmark.
+
+A variant is one of the implementations that a case compares, such as hemibit's or cuBLAS's. A ratio is only
+ever taken between two times from the same function here.
+"""
 
 import itertools
 import math
@@ -20,11 +24,11 @@ Key = TypeVar("Key")
 Operand = TypeVar("Operand")
 
 COLD_BYTES: Final = 256 << 20
-"""Several times any GPU's L2 cache."""
+"""Several times the size of any GPU's L2 cache."""
 MAX_COPIES: Final = 2048
 """Bounds the length of a graph. Operands under 128 KiB therefore total less than COLD_BYTES."""
 TOKENS_WITH_KERNEL_BETWEEN: Final = (1, 16)
-"""Where a product is short enough for dependent launch to flatter it; see `graph_time`."""
+"""These GEMMs are so short that overlap through dependent launch improves their times; see `graph_time`."""
 
 # A replay sometimes carries a fixed cost of tens of microseconds, which a long graph dilutes.
 _GRAPH_CALLS: Final = 48
@@ -62,28 +66,30 @@ class Method:
     """Calls in a sample. By default `graph_length` on a GPU, and on a CPU up to 100, to fill 5 ms."""
     warmup_runs: int = 2
     cold_bytes: int = COLD_BYTES
-    """What the copies of an operand total. With 0 there is one, which stays in cache if it fits."""
+    """The total size of an operand's copies. With 0 there is one copy, which stays in cache if it fits."""
 
-    def times(self, sides: Mapping[Key, Sequence[Call]], device: torch.device) -> dict[Key, Timing]:
-        """The time of one call of each side, whose calls are made in rotation."""
-        rotating = {key: partial(_call_next, itertools.cycle(calls)) for key, calls in sides.items()}
+    def times(self, variants: Mapping[Key, Sequence[Call]], device: torch.device) -> dict[Key, Timing]:
+        """The time of one call of each variant, whose calls are made in rotation."""
+        rotating = {key: partial(_call_next, itertools.cycle(calls)) for key, calls in variants.items()}
         for call in rotating.values():
             for _ in range(self.warmup_runs):
                 call()
         if device.type == "cuda":
-            return {key: graph_time(calls, least_calls=self.iters) for key, calls in sides.items()}
+            return {key: graph_time(calls, least_calls=self.iters) for key, calls in variants.items()}
         count = self.iters
         if count is None:
             slowest = max(elapsed_us(call, device) for call in rotating.values())
             count = min(math.ceil(_CPU_SAMPLE_US / slowest), _CPU_CALLS)
         return _in_turn(rotating, device, count, _CPU_ROUNDS)
 
-    def times_of(self, sides: Mapping[Key, tuple[Callable[[Tensor], object], Tensor]]) -> dict[Key, Timing]:
-        """The same for sides that are a function and its operand, of which a GPU gets cold copies."""
-        if all(x.is_cpu for _, x in sides.values()):
-            return self.times({key: [partial(f, x)] for key, (f, x) in sides.items()}, torch.device("cpu"))
+    def times_of(
+        self, variants: Mapping[Key, tuple[Callable[[Tensor], object], Tensor]]
+    ) -> dict[Key, Timing]:
+        """The same for variants that are a function and its operand, of which a GPU gets cold copies."""
+        if all(x.is_cpu for _, x in variants.values()):
+            return self.times({key: [partial(f, x)] for key, (f, x) in variants.items()}, torch.device("cpu"))
         times: dict[Key, Timing] = {}
-        for key, (function, x) in sides.items():  # one at a time, so that only its copies take memory
+        for key, (function, x) in variants.items():  # one at a time, so that only its copies take memory
             copies = cold_copies(x, x.nbytes, Tensor.clone, self.cold_bytes)
             times |= self.times({key: [partial(function, copy) for copy in copies]}, x.device)
         return times
@@ -119,7 +125,7 @@ def cold_weights(weight: QuantizedWeight, most: int = MAX_COPIES) -> list[Quanti
 
 
 def graph_length(copies: int, call_us: float, least_calls: int | None = None) -> int:
-    """How many calls to capture: whole rotations, so that one replay leaves nothing warm for the next."""
+    """The number of calls to capture. It is a multiple of `copies`, so that every replay starts cold."""
     least = least_calls or (_SLOW_GRAPH_CALLS if call_us > _SLOW_CALL_US else _GRAPH_CALLS)
     return math.ceil(least / copies) * copies
 
@@ -137,33 +143,33 @@ def graph_time(
 
 
 def graph_times(
-    sides: Mapping[Key, Sequence[Call]], *, kernel_between: bool = False, least_calls: int | None = None
+    variants: Mapping[Key, Sequence[Call]], *, kernel_between: bool = False, least_calls: int | None = None
 ) -> dict[Key, Timing]:
-    """`graph_time` of each side. They take turns, as a card's clock depends on what it has just done."""
-    return _replay_in_turn(sides, kernel_between, least_calls, lambda _: time.sleep(_PAUSE_S))
+    """`graph_time` of each variant. They take turns, as a card's clock depends on what it has just done."""
+    return _replay_in_turn(variants, kernel_between, least_calls, lambda _: time.sleep(_PAUSE_S))
 
 
 def sweep_times(
-    sides: Mapping[Key, Sequence[Call]], device: torch.device, *, kernel_between: bool = False
+    variants: Mapping[Key, Sequence[Call]], device: torch.device, *, kernel_between: bool = False
 ) -> dict[Key, Timing]:
-    """`graph_times` for thousands of cases, many of them small, of which it would take minutes.
+    """A quicker `graph_times`, for sweeps over thousands of small cases.
 
     L2 is emptied before each replay, so `sweep_copies` are cold however small they are. No pause is longer
-    than the replay before it. A CPU times the first call of each side.
+    than the replay before it. A CPU times the first call of each variant.
     """
     if device.type != "cuda":
-        return cpu_times({key: calls[0] for key, calls in sides.items()})
+        return cpu_times({key: calls[0] for key, calls in variants.items()})
     filler = torch.ones(COLD_BYTES // 4, device="cuda")
 
     def prepare(last_replay_us: float) -> None:
         time.sleep(min(_PAUSE_S, last_replay_us * 1e-6))
         filler.sum()
 
-    return _replay_in_turn(sides, kernel_between, None, prepare)
+    return _replay_in_turn(variants, kernel_between, None, prepare)
 
 
 def capture(work: Call, warm_up: Call) -> torch.cuda.CUDAGraph:
-    """Captures `work`, after `warm_up` has done on the same stream the set-up that a capture forbids."""
+    """Captures `work`. `warm_up` runs first on the same stream, for set-up that a capture forbids."""
     stream = _capture_stream(torch.cuda.current_device())
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
@@ -180,14 +186,14 @@ def capture(work: Call, warm_up: Call) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def wall_times(sides: Mapping[Key, Call], device: torch.device) -> dict[Key, Timing]:
+def wall_times(variants: Mapping[Key, Call], device: torch.device) -> dict[Key, Timing]:
     """Eager time of one call, the host's part included: many calls between two synchronisations."""
-    return _in_turn(sides, device, _EAGER_CALLS, _EAGER_ROUNDS)
+    return _in_turn(variants, device, _EAGER_CALLS, _EAGER_ROUNDS)
 
 
-def cpu_times(sides: Mapping[Key, Call]) -> dict[Key, Timing]:
-    """CPU time of one call. The sides take turns, so that a busy moment costs them all alike."""
-    return _in_turn(sides, torch.device("cpu"), 1, _CPU_ROUNDS)
+def cpu_times(variants: Mapping[Key, Call]) -> dict[Key, Timing]:
+    """CPU time of one call. The variants take turns, so that a busy moment costs them all alike."""
+    return _in_turn(variants, torch.device("cpu"), 1, _CPU_ROUNDS)
 
 
 def long_call_time(call: Call, device: torch.device) -> Timing:
@@ -208,7 +214,7 @@ def elapsed_us(call: Call, device: torch.device, count: int = 1) -> float:
 def profile_launch(call: Call) -> None:
     """Runs `call` once with L2 cold, between cudaProfilerStart and cudaProfilerStop."""
     call()
-    # Reading last leaves L2 clean, so the call does not pay for writing the filler back.
+    # The sum leaves no dirty lines in L2, so the call does not pay for writing the filler back.
     torch.ones(COLD_BYTES // 4, device="cuda").sum()
     torch.cuda.synchronize()
     with torch.cuda.profiler.profile():
@@ -242,14 +248,14 @@ def is_accepted(baseline: Call) -> bool:
 
 
 def _replay_in_turn(
-    sides: Mapping[Key, Sequence[Call]],
+    variants: Mapping[Key, Sequence[Call]],
     kernel_between: bool,
     least_calls: int | None,
     prepare: Callable[[float], None],
 ) -> dict[Key, Timing]:
     counter = torch.zeros(1, device="cuda") if kernel_between else None
-    graphs = [(key, *_rotation_graph(calls, counter, least_calls)) for key, calls in sides.items()]
-    samples: dict[Key, list[float]] = {key: [] for key in sides}
+    graphs = [(key, *_rotation_graph(calls, counter, least_calls)) for key, calls in variants.items()]
+    samples: dict[Key, list[float]] = {key: [] for key in variants}
     replay_us = math.inf
     for _ in range(_REPLAYS):
         for key, graph, length in graphs:
@@ -257,7 +263,7 @@ def _replay_in_turn(
             prepare(replay_us)
             replay_us = _event_us(graph.replay)
             samples[key].append(replay_us / length)
-        graphs.reverse()  # so that no side always follows the same one
+        graphs.reverse()  # so that no variant always follows the same one
     return {key: Timing.of(times) for key, times in samples.items()}
 
 
@@ -281,18 +287,20 @@ def _call_next(calls: Iterator[Call]) -> None:
     next(calls)()
 
 
-def _in_turn(sides: Mapping[Key, Call], device: torch.device, count: int, rounds: int) -> dict[Key, Timing]:
-    for call in sides.values():
+def _in_turn(
+    variants: Mapping[Key, Call], device: torch.device, count: int, rounds: int
+) -> dict[Key, Timing]:
+    for call in variants.values():
         call()
-    samples: dict[Key, list[float]] = {key: [] for key in sides}
+    samples: dict[Key, list[float]] = {key: [] for key in variants}
     for _ in range(rounds):
-        for key, call in sides.items():
+        for key, call in variants.items():
             samples[key].append(elapsed_us(call, device, count))
     return {key: Timing.of(times) for key, times in samples.items()}
 
 
 def _release_idle_memory() -> None:
-    # A dead graph's memory stays cached but serves no other, and nothing can be released during a capture.
+    # A deleted graph's memory stays cached where no other graph can use it, and a capture cannot free it.
     idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     if idle > _IDLE_SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info()[0]:
         torch.cuda.empty_cache()

@@ -13,7 +13,7 @@ from hemibit._text import format_bytes, read_text
 from hemibit.recipes import Recipe, SparseFP8, as_recipe
 
 ORIGINAL: Final = "original"
-"""In place of a recipe: the layer stays as it is."""
+"""Stands in place of a recipe, for a layer that stays as it is."""
 
 _VERSION_KEY: Final = "hemibit_plan"
 _VERSION: Final = 1
@@ -42,9 +42,9 @@ class Outcome:
     kl: float
     """KL(original || converted) in nats a token, measured on the sample text."""
     bytes: int
-    """Of all the model's parameters."""
+    """The size of all the model's parameters."""
     seconds: float
-    """Predicted, for one call of each layer that was planned."""
+    """The predicted time of one call of each layer that was planned."""
     speedup: float
     hardware_bound: bool
     """Whether the time is that of an ideal kernel, because hemibit has no tuned one."""

@@ -107,7 +107,7 @@ def check_budget(max_kl: float | None, max_bytes: int | None) -> None:
 
 
 class _Trials:
-    """The model under any choice. Option 0 leaves a layer as it is, and the recipes follow."""
+    """Measures the model under a choice of options. Option 0 leaves a layer alone; the recipes follow."""
 
     def __init__(
         self,
@@ -169,7 +169,7 @@ class _Trials:
 
 
 def _layers(model: nn.Module, options: Sequence[Recipe], filter_fn: Filter | None) -> dict[str, nn.Module]:
-    """Those that `quantize_` converts by default. The measure of KL needs the output head as it is."""
+    """The layers that `quantize_` converts by default. Measuring the KL needs the output head unchanged."""
     if not isinstance(model, nn.Module) or getattr(model, "get_output_embeddings", lambda: None)() is None:
         raise TypeError(f"model must be a causal language model of transformers, got {type(model).__name__}")
     if any(parameter.is_meta or parameter.is_inference() for parameter in model.parameters()):

@@ -12,16 +12,16 @@ Choice: TypeAlias = tuple[int, ...]
 
 _ROUNDS: Final = 6
 _MIX_SHARE: Final = 0.85
-"""Of the KL budget, what a mix may spend on the sample text. Other text can have 1.4 times its KL."""
+"""The share of the KL budget that a mix of recipes may use. On other text its KL can be 1.4 times higher."""
 _AIM: Final = 0.98
 _NEAR_ENOUGH: Final = 0.95
 _LEAST_GAIN: Final = 0.01
-"""Spending the whole KL budget must save this share of the time. Less is beyond the cost model's accuracy."""
+"""Using the whole KL budget must save this share of the time. The cost model cannot resolve less."""
 _TINY_KL: Final = 1e-30
 
 
 class Cost(NamedTuple):
-    """Of one layer with one recipe, or of a whole choice. The KL is an estimate."""
+    """The cost of one layer with one recipe, or of a whole choice. The KL is an estimate."""
 
     seconds: float
     kl: float
@@ -56,45 +56,45 @@ class Search:
 
     def best(self, max_kl: float, max_bytes: float) -> Choice:
         """The fastest candidate within both limits, or the most faithful if only the bytes are limited."""
-        gentlest = self._assign(math.inf, max_bytes)
-        assert gentlest is not None, "the caller checks that the smallest options fit"
+        lowest_kl = self._assign(math.inf, max_bytes)
+        assert lowest_kl is not None, "the caller checks that the smallest options fit"
         mix_kl = _MIX_SHARE * max_kl
-        if self.kl(gentlest) <= mix_kl < math.inf:
-            self._approach(mix_kl, max_bytes, gentlest)
+        if self.kl(lowest_kl) <= mix_kl < math.inf:
+            self._approach(mix_kl, max_bytes, lowest_kl)
         fitting = [choice for choice in self._measured if self.total(choice).bytes <= max_bytes]
-        gentlest = min(fitting, key=self.kl)
-        if self.kl(gentlest) > max_kl or self.kl(gentlest) == math.inf:
+        lowest_kl = min(fitting, key=self.kl)
+        if self.kl(lowest_kl) > max_kl or self.kl(lowest_kl) == math.inf:
             raise ValueError(
-                f"the budget cannot be met: the lowest KL found within that size is {self.kl(gentlest):.4g}"
+                f"the budget cannot be met: the lowest KL found within that size is {self.kl(lowest_kl):.4g}"
             )
         if max_kl == math.inf:
-            return gentlest
-        # A single recipe may spend it all, so that a plan is never slower than one that meets the budget.
+            return lowest_kl
+        # A single recipe may use the whole budget, so no plan is slower than one recipe that meets it.
         within = (each for each in fitting if self.kl(each) <= (max_kl if len(set(each)) == 1 else mix_kl))
-        return min((gentlest, *within), key=self.total)
+        return min((lowest_kl, *within), key=self.total)
 
-    def _approach(self, max_kl: float, max_bytes: float, gentlest: Choice) -> None:
+    def _approach(self, max_kl: float, max_bytes: float, lowest_kl: Choice) -> None:
         """Moves the limit on the estimated KL until the measured one lies just under `max_kl`."""
-        price = _LEAST_GAIN * self.total(gentlest).seconds / max(max_kl, _TINY_KL)
-        boldest = self._assign(sum(max(cost.kl for cost in each) for each in self._costs), max_bytes, price)
-        holds, fails = _Point(self.total(gentlest).kl, self.kl(gentlest)), None
-        limit, streak, aim = max(max_kl, holds.limit / _AIM), 0, _AIM * max_kl
+        price = _LEAST_GAIN * self.total(lowest_kl).seconds / max(max_kl, _TINY_KL)
+        fastest = self._assign(sum(max(cost.kl for cost in each) for each in self._costs), max_bytes, price)
+        below, above = _Point(self.total(lowest_kl).kl, self.kl(lowest_kl)), None
+        limit, streak, aim = max(max_kl, below.limit / _AIM), 0, _AIM * max_kl
         for _ in range(_ROUNDS):
-            choice = self._assign(limit, max_bytes, price) or gentlest
+            choice = self._assign(limit, max_bytes, price) or lowest_kl
             kl = self.kl(choice)
             if kl > max_kl:
-                fails, streak = _Point(self.total(choice).kl, kl), min(streak, 0) - 1
-            elif kl >= _NEAR_ENOUGH * max_kl or choice == boldest:
+                above, streak = _Point(self.total(choice).kl, kl), min(streak, 0) - 1
+            elif kl >= _NEAR_ENOUGH * max_kl or choice == fastest:
                 return
             else:
-                holds, streak = _Point(limit, kl), max(streak, 0) + 1
-            if fails is None:
+                below, streak = _Point(limit, kl), max(streak, 0) + 1
+            if above is None:
                 limit *= aim / kl if kl > 0 else 2
                 continue
-            share = max(aim - holds.kl, 0) / (fails.kl - holds.kl) if fails.kl < math.inf else 0.5
-            # The KL is not quite linear in the limit, so each result on the same side lengthens the stride.
+            share = max(aim - below.kl, 0) / (above.kl - below.kl) if above.kl < math.inf else 0.5
+            # The KL is not quite linear in the limit, so the step grows while results stay above or below.
             share = share**-streak if streak < 0 else 1 - (1 - share) ** streak
-            limit = holds.limit + (fails.limit - holds.limit) * share
+            limit = below.limit + (above.limit - below.limit) * share
 
     def _assign(self, max_kl: float, max_bytes: float, kl_price: float = 0) -> Choice | None:
         priced = (

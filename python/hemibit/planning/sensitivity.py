@@ -34,7 +34,7 @@ def sensitivities(
     count = min(len(text.windows), _MAX_WINDOWS)
     windows = [text.windows[index * len(text.windows) // count] for index in range(count)]
     sums: dict[str, Tensor] = {}
-    # Every layer's output depends on this, so asking for its gradient visits them all and touches no weight.
+    # This is added to every layer's output. Its gradient passes through them all, and through no weight.
     probe = torch.zeros((), device=model.device, requires_grad=True)
 
     def on_gradient(name: str, x: Tensor, gradient: Tensor) -> None:
@@ -62,7 +62,7 @@ def sensitivities(
 def _score(logits: Tensor, generator: torch.Generator) -> Tensor:
     """A random gradient for the logits whose covariance is the Fisher information of their softmax.
 
-    That of a drawn label has it too, but rare labels make it far noisier than random signs do.
+    The gradient for a sampled label has the same covariance, but rare labels make it far noisier.
     """
     p = logits.float().softmax(-1)
     noise = torch.empty_like(p).bernoulli_(generator=generator).mul_(2).sub_(1).mul_(p.sqrt())

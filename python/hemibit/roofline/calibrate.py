@@ -1,4 +1,4 @@
-"""Measures the present card's figures, on shapes that share no weight with those that then check them."""
+"""Measures this GPU's figures. The shapes that check the fit share no weight with those that make it."""
 
 from typing import Final
 
@@ -14,7 +14,7 @@ from hemibit.roofline.measure import Measured, measure
 _WEIGHTS: Final = ((768, 3072), (2560, 2560), (5120, 5120), (14336, 4096), (6144, 12288), (7168, 28672))
 SHAPES: Final = (
     *(Shape(m, k, n) for k, n in _WEIGHTS for m in (1, 16, 64, 128, 256, 1280)),
-    # Little but a launch; short sums, where storing counts; and products that reach the power limit.
+    # These are bound by the launch, by the epilogue (K is short), and by the card's power limit.
     *(Shape(m, 1280, 1280) for m in (8, 1280)),
     Shape(12288, 1536, 6144),
     Shape(6144, 5120, 5120),
@@ -22,7 +22,7 @@ SHAPES: Final = (
     Shape(14336, 7168, 28672),
 )
 RECIPES: Final = (BF16, "fp6", "fp8", "fp8-fast", "fp6-a8", "fp8-sparse-fast")
-"""Between them they depend on every figure."""
+"""Every figure affects the time of at least one of these."""
 
 HELD_OUT_CASES: Final = (*GENERATORS["pow2"], *GENERATORS["llama"], *GENERATORS["fpx"])
 HELD_OUT_RECIPES: Final = ("fp8", "fp6", "fp8-sparse", "fp8-sparse-fast")

@@ -59,4 +59,4 @@ GENERATORS: Final = {
     "sweep": grid(*[[1 << power for power in range(8, 16)]] * 3),
     "fpx": [Case(Shape(1 << power, k, n)) for k, n in _FPX for power in range(10)],
 }
-"""All but the last are torchao's. That one has the layers of `hemibit bench fpx`, at 1 to 512 tokens."""
+"""All but "fpx" are torchao's. "fpx" has the layers of `hemibit bench fpx`, at 1 to 512 tokens."""

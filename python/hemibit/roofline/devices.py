@@ -64,7 +64,7 @@ class Device:
 
     @property
     def values(self) -> list[float]:
-        """As the native operators take them."""
+        """The figures in the order that the native operators take."""
         return [self.figures[key].value for key in MEANINGS]
 
     def __repr__(self) -> str:
@@ -113,7 +113,7 @@ class Device:
 
 
 def _toml_string(text: str) -> str:
-    """Safe to print, and read back as the same text. A file's name may hold bytes that are no characters."""
+    """Quotes and escapes `text` for TOML. It may be a file's name, and so may not be valid Unicode."""
     quoted = json.dumps(text.encode(errors="replace").decode(), ensure_ascii=False)
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted)
 

@@ -1,4 +1,4 @@
-"""The cost model's face, and torchao's model beside it."""
+"""The Python interface of hemibit's cost model, and of torchao's."""
 
 import operator
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from hemibit.roofline.devices import (
 )
 
 BF16: Final = "bf16"
-"""In place of a recipe: the layer that is not quantized."""
+"""Stands in place of a recipe, for a layer that is not quantized."""
 
 _BOUNDS: Final = ("memory", "compute", "launch", "quantizing")  # as in hemibit::roofline::Bound
 _MAX_SIZE: Final = 1 << 30
@@ -38,13 +38,13 @@ class Estimate:
 
     seconds: float
     speedup: float
-    """Over bf16 on the same device."""
+    """The speed-up over bf16 on the same device."""
     quantizing_seconds: float
     launch_seconds: float
     memory_seconds: float
     compute_seconds: float
     bytes: float
-    """What the product reads and writes."""
+    """The bytes that the GEMM reads and writes."""
     bound: str
     """The largest part: "memory", "compute", "launch" or "quantizing"."""
     hardware_bound: bool
@@ -120,7 +120,7 @@ def _sizes(shape: Shape) -> list[int]:
 
 
 def _case(shape: Shape, recipe: Recipe | str) -> list[int]:
-    """As the native operators take it."""
+    """Encodes a shape and a recipe as the integers that the native operators take."""
     if recipe == BF16:
         return [*_sizes(shape), 0, 0, 0, 0, 0]
     known = as_recipe(recipe)

@@ -17,7 +17,7 @@ from hemibit.recipes import as_recipe
 from hemibit.roofline.estimates import BF16, Shape
 
 FP8_GEMM: Final = "fp8, GEMM only"
-"""In place of a recipe: the product of operands that are quantized already."""
+"""Stands in place of a recipe, for the GEMM of operands that are already quantized."""
 
 Measured: TypeAlias = dict[tuple[Shape, str], float]
 """Seconds, by shape and recipe."""
@@ -31,7 +31,7 @@ def measure(
     for m, k, n in dict.fromkeys(shapes):
         tokens_of[k, n].append(m)
     for (k, n), tokens in tokens_of.items():
-        # Each operand in bf16 and on its way to fewer bits, and a result in a graph and outside it.
+        # This allows for each operand in bf16 and quantized, and for a result inside and outside a graph.
         nbytes = 6 * n * k + 4 * max(tokens) * (k + n) + 2 * timer.cold_bytes(device)
         require_memory(f"timing {n}x{k} at M = {max(tokens)}", nbytes, device)
     measured: Measured = {}
@@ -54,7 +54,7 @@ def _measure_weight(
         calls_for = _gemm_calls(w) if recipe == FP8_GEMM else _layer_calls(w, recipe)
         for m in tokens:
             measured[Shape(m, k, n), recipe] = timer.graph_time(calls_for(x[:m])).us * 1e-6
-        del calls_for  # its copies of the weight go before the next ones come
+        del calls_for  # frees this recipe's copies of the weight before the next one's are made
     return measured
 
 

@@ -14,7 +14,7 @@ from hemibit.roofline.measure import FP8_GEMM, Measured
 class Prediction(NamedTuple):
     gemm_s: float
     overhead_s: float
-    """Of quantizing the activations."""
+    """The time of quantizing the activations."""
     bound: str | None = None
     hardware_bound: bool = False
 
@@ -25,7 +25,7 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Of |predicted / measured - 1|."""
+    """Statistics of |predicted / measured - 1|."""
 
     recipe: str
     points: int
@@ -39,7 +39,7 @@ class Survey:
     device: Device
     cases: Sequence[Case]
     recipes: Sequence[str]
-    """Without bf16, which is always there."""
+    """The recipes other than bf16, which is always predicted."""
     torchao: bool = False
     """Predict by torchao's model, which knows only fp8."""
     measured: Measured = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Survey:
         return self.measured[shape, BF16] / self.measured[shape, recipe]
 
     def model_seconds(self, m: int, recipe: str) -> float:
-        """Of all the layers that the cases with `m` tokens stand for."""
+        """The total time of the layers that the cases with `m` tokens stand for."""
         return sum(c.layers * self.predict(c.shape, recipe).seconds for c in self.cases if c.shape.m == m)
 
     def hardware_bounds(self) -> list[str]:
@@ -73,7 +73,7 @@ class Survey:
         return [each for each in self.recipes if self.predict(self.cases[0].shape, each).hardware_bound]
 
     def accuracy(self) -> list[Accuracy]:
-        """For each recipe, and last for them all. Empty without measurements."""
+        """The accuracy for each recipe, and then for all together. It is empty without measurements."""
         groups = {recipe: (recipe,) for recipe in (BF16, *self.recipes)} | {"all": (BF16, *self.recipes)}
         return [self._accuracy(name, group) for name, group in groups.items() if self.measured]
 
@@ -85,7 +85,7 @@ class Survey:
         return Accuracy(name, len(errors), median, errors[worst], f"{recipe}, M={m} K={k} N={n}")
 
     def records(self) -> list[dict[str, Any]]:
-        """torchao's columns, and under hemibit's model then each recipe's own."""
+        """The rows of the CSV: torchao's columns, and then under hemibit's model those of each recipe."""
         return [
             self._torchao_columns(case.shape) | ({} if self.torchao else self._own_columns(case))
             for case in self.cases

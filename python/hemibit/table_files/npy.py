@@ -22,7 +22,7 @@ DTYPES: Final = {"f2": torch.float16, "f4": torch.float32, "f8": torch.float64, 
 _CODES: Final = {dtype: code for code, dtype in DTYPES.items()}
 _MAX_HEADER_BYTES: Final = 1 << 16
 _HEADER_BYTES: Final = 128
-"""Of the files written here. NumPy aligns the data to 64 bytes."""
+"""The size of the headers that are written. The format aligns the data to 64 bytes."""
 
 
 @dataclass(frozen=True)

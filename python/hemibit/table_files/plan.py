@@ -22,7 +22,7 @@ from hemibit.table_recipes import IntRows, as_table_recipe
 Stored: TypeAlias = StoredTensor | npy.StoredMatrix
 
 FORMAT_SUFFIX: Final = "_format"
-"""In safetensors, `format_tensor` lies beside the rows under their name and this, as in a state_dict."""
+"""In safetensors, a table's `format_tensor` has the table's name with this suffix, as in a state_dict."""
 MAX_WIDTH: Final = 1 << 22
 """A row is converted whole, so this bounds the memory."""
 _NPY_NAME: Final = "weight"
@@ -88,7 +88,7 @@ def make_plan(
 
 
 def _writes_npy(target: Path, tensors: Mapping[str, Stored]) -> bool:
-    """The target's name decides. A stream whose name does not gets the format of the source."""
+    """The target's name decides. A stream without a known suffix gets the source's format."""
     if target.suffix.lower() in (".npy", ".safetensors"):
         return target.suffix.lower() == ".npy"
     if not is_stream(target):
@@ -97,7 +97,7 @@ def _writes_npy(target: Path, tensors: Mapping[str, Stored]) -> bool:
 
 
 def _read_header(path: Path) -> tuple[Mapping[str, Stored], dict[str, str]]:
-    if path.is_file():  # the contents decide, and the name only chooses the words of a refusal
+    if path.is_file():  # the contents decide the format; the name only affects the error message
         with path.open("rb") as file:
             start = file.read(32)
         if start.startswith(npy.MAGIC):
@@ -120,7 +120,7 @@ def _choose(
     """The names of the float tables to quantize, or of the packed ones to restore."""
     matrices = [name for name, tensor in tensors.items() if len(tensor.shape) == 2]
     floats = [name for name in matrices if tensors[name].dtype in (*FLOAT_DTYPES, torch.float64)]
-    # A quantized linear layer is bytes too, and has a longer format.
+    # A quantized linear layer's weight is uint8 too, but its format tensor is longer.
     formats = {
         name: tensors.get(name + FORMAT_SUFFIX) for name in matrices if tensors[name].dtype == torch.uint8
     }

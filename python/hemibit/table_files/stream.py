@@ -19,7 +19,7 @@ from hemibit.table_files import bit_rate, npy
 from hemibit.table_files.plan import FORMAT_SUFFIX, Plan, Table
 
 Advance: TypeAlias = Callable[[int], object]
-"""Told how many more bytes of the input are done."""
+"""Is called with the number of further bytes of the input that are done."""
 
 _CHUNK_VALUES: Final = 1 << 21
 _SAMPLE_BYTES: Final = 1 << 20

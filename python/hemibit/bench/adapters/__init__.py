@@ -14,7 +14,7 @@ from hemibit.recipes import Recipe
 
 class Peer(NamedTuple):
     name: str
-    """What it is imported as."""
+    """The name of its Python package."""
     distribution: str
     adapter: str
 
@@ -26,10 +26,10 @@ PEERS: Final = {
 
 
 class Adapter(Protocol):
-    """Importing one, and `obstacle`, must work without its library."""
+    """An adapter must import, and its `obstacle` must run, even if its library is not installed."""
 
     def obstacle(self, recipe: Recipe, device: torch.device) -> str | None:
-        """Why the library has no layer to set beside this recipe's, if it has none."""
+        """The reason that the library cannot be compared under this recipe, or None if it can."""
 
     def build(self, weight: Tensor, recipe: Recipe) -> object:
         """The library's layer for an [N, K] weight, in memory of its own."""
@@ -38,4 +38,4 @@ class Adapter(Protocol):
         """The values that such a layer holds for these rows of a weight."""
 
     def settings(self, layer: object, recipe: Recipe, m: int) -> dict[str, Callable[..., Tensor]]:
-        """The ways worth trying to run `m` tokens: functions of the input and of any layer like this one."""
+        """The ways to run `m` tokens that are worth timing. Each is a function of the input and a layer."""

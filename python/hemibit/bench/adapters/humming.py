@@ -38,10 +38,10 @@ def rounded(rows: Tensor, recipe: Recipe) -> Tensor:
 
 
 def settings(layer: Any, recipe: Recipe, m: int) -> dict[str, Callable[..., Tensor]]:
-    """Its own choice of kernel, and the same with dependent launch, which it leaves off on Hopper."""
+    """Humming's choice of kernel, with and without programmatic dependent launch."""
     from humming.tune import get_heuristics_config
 
-    # Asked for no kernel in particular, it would compile those of every M.
+    # Without an explicit configuration, Humming would compile the kernels for every M.
     chosen = get_heuristics_config(layer.humming_config, shape_m=m)
     return {
         "default": _forward(chosen, None),

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from hemibit.recipes import FPx, Recipe, SparseActivationFP8, SparseFP8
 
-# The tuning that torchao asks for, less its search of all directions at once, which compiles dozens of
-# variants of each kernel. The suite's processes already fill the cores.
+# This is torchao's recommended tuning without its search in all directions, which compiles dozens of
+# variants of each kernel. One compile thread is enough, since the suite's processes fill the cores.
 _INDUCTOR: Final[dict[str, Any]] = {"coordinate_descent_tuning": True, "compile_threads": 1}
 _MOST_TOKEN_COUNTS: Final = 256
 
