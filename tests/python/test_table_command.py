@@ -4,6 +4,7 @@ import io
 import itertools
 import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -54,7 +55,7 @@ def test_there_and_back(run_json, x, bits):
     assert table["error"] == pytest.approx(float((restored - x).norm() / x.norm()), rel=1e-4)
 
     run_json("table", "q.npy", "y.npy")
-    assert same_bits(load_npy("y.npy"), restored)
+    assert Path("y.npy").read_bytes() == npy_bytes(restored.numpy())
     run_json("table", "q.npy", "q.safetensors", "--bits", bits, "--restore", "--dtype", "bf16")
     assert same_bits(load_file("q.safetensors")["weight"], restored.bfloat16())
 

@@ -97,10 +97,9 @@ def read_header(path: Path) -> StoredMatrix:
 @contextmanager
 def writing(path: Path, like: Tensor, recipe: str | None) -> Iterator[Callable[[Tensor], object]]:
     """A function that appends rows to a new file for a matrix with the dtype and shape of `like`."""
-    fields = {"descr": np.dtype(_CODES[like.dtype]).str, "fortran_order": False, "shape": tuple(like.shape)}
-    text = (repr(fields) + (f" # hemibit {recipe}" if recipe else "")).ljust(
-        _HEADER_BYTES - npy.MAGIC_LEN - 3
-    )
+    descr = np.dtype(_CODES[like.dtype]).str
+    text = f"{{'descr': '{descr}', 'fortran_order': False, 'shape': {tuple(like.shape)}, }}"
+    text = (f"{text} # hemibit {recipe}" if recipe else text).ljust(_HEADER_BYTES - npy.MAGIC_LEN - 3)
     with path.open("wb") as file:
         file.write(npy.magic(1, 0) + (len(text) + 1).to_bytes(2, "little") + f"{text}\n".encode())
         yield lambda rows: file.write(rows.contiguous().numpy().data)
