@@ -106,7 +106,7 @@ def test_a_byte_budget_gives_a_lower_kl_than_any_recipe_that_fits(model):
 
 
 def test_layers_that_are_filtered_or_not_reached_stay(model):
-    model.spare = nn.Linear(128, 128, device=model.device)
+    model.model.layers[0].spare = nn.Linear(128, 128, device=model.device)
     found = plan(
         model,
         Bytes(),
@@ -116,7 +116,7 @@ def test_layers_that_are_filtered_or_not_reached_stay(model):
         device="h100",
         filter_fn=lambda _, name: "attn" not in name,
     )
-    assert found.layers["spare"] == "original"
+    assert found.layers["model.layers.0.spare"] == "original"
     assert len(found) == 6
     assert all("mlp" in name for name in found)
 
