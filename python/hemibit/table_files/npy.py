@@ -22,7 +22,7 @@ DTYPES: Final = {"f2": torch.float16, "f4": torch.float32, "f8": torch.float64, 
 _CODES: Final = {dtype: code for code, dtype in DTYPES.items()}
 _MAX_HEADER_BYTES: Final = 1 << 16
 _HEADER_BYTES: Final = 128
-"""Of the files written here. NumPy aligns the data to 64 bytes."""
+"""The size of the headers that are written. The format aligns the data to 64 bytes."""
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,9 @@ def read_header(path: Path) -> StoredMatrix:
 @contextmanager
 def writing(path: Path, like: Tensor, recipe: str | None) -> Iterator[Callable[[Tensor], object]]:
     """A function that appends rows to a new file for a matrix with the dtype and shape of `like`."""
-    fields = {"descr": np.dtype(_CODES[like.dtype]).str, "fortran_order": False, "shape": tuple(like.shape)}
-    text = (repr(fields) + (f" # hemibit {recipe}" if recipe else "")).ljust(
-        _HEADER_BYTES - npy.MAGIC_LEN - 3
-    )
+    descr = np.dtype(_CODES[like.dtype]).str
+    text = f"{{'descr': '{descr}', 'fortran_order': False, 'shape': {tuple(like.shape)}, }}"
+    text = (f"{text} # hemibit {recipe}" if recipe else text).ljust(_HEADER_BYTES - npy.MAGIC_LEN - 3)
     with path.open("wb") as file:
         file.write(npy.magic(1, 0) + (len(text) + 1).to_bytes(2, "little") + f"{text}\n".encode())
         yield lambda rows: file.write(rows.contiguous().numpy().data)
