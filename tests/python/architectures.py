@@ -31,6 +31,8 @@ _SMALL = {
     r"^(num_experts_per_tok|moe_topk|moe_k|top_k_experts)$": 2,
     r"^(n_group|topk_group|first_k_dense_replace)$": 1,
     r"^num_kv_shared_layers$": 0,
+    r"^attn_layer_period$": 2,
+    r"^attn_layer_offset$": 1,
     r"intermediate_size(_mlp)?$|ffn_dim$|ffn_hidden_size$|^(d_ff|dff|d_inner|n_inner|mlp_dim|dim_ff)$": 96,
 }
 _NARROW = {
@@ -116,7 +118,7 @@ def _first_that_runs(model):
 
 
 def build(name):
-    """The model and its inputs. The inputs are None if no generic ones suit it, and both if it does not build."""
+    """The model and its inputs. The inputs are None if none suit it, and both are if it does not build."""
     class_name = next(task[name] for task in _TASKS if name in task)
     fallback = None
     for rules in (_SMALL | _NARROW, _MAMBA | _SMALL | _NARROW, _SMALL, {}):

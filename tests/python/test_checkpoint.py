@@ -2,6 +2,8 @@
 
 import copy
 import json
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from torch import nn
 
 import hemibit as hb
 from hemibit.checkpoint.reader import open_checkpoint
+from hemibit.checkpoint.tensor_files import StoredTensor, read_header
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1.safetensors"
 MIXED = {"1": "fp6", "3": "fp8", "4": "e4m3"}
@@ -278,3 +281,41 @@ def test_a_pickle_is_never_opened(tmp_path):
         hb.load_(make(), tmp_path)
     with pytest.raises(ValueError, match="not a safetensors file"):
         hb.load_(make(), tmp_path / "pytorch_model.bin")
+
+
+def small_model():
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4)))
+    hb.quantize_(model, "fp6")
+    return model
+
+
+def test_a_load_reads_one_version_of_a_file_that_is_replaced_meanwhile(tmp_path, monkeypatch):
+    first, second, model, path = small_model(), small_model(), small_model(), tmp_path / "latest"
+    hb.save(first, path)
+    read = StoredTensor.read
+    monkeypatch.setattr(StoredTensor, "read", lambda *args: hb.save(second, path) or read(*args))
+    hb.load_(model, path)
+    assert all(map(torch.equal, model.parameters(), first.parameters()))
+
+
+def test_a_file_that_is_written_over_in_place_is_refused(tmp_path):
+    hb.save(small_model(), tmp_path / "a")
+    stored = read_header(tmp_path / "a").tensors["0.weight"]
+    (tmp_path / "a").write_bytes((tmp_path / "a").read_bytes() + b" ")
+    with pytest.raises(ValueError, match="written to while it was being read"):
+        stored.read()
+
+
+def test_saving_and_loading_in_threads(tmp_path):
+    model, targets = small_model(), [small_model() for _ in range(16)]
+    keys, filters = list(model.state_dict()), list(warnings.filters)
+
+    def round_trip(target):
+        hb.save(model, tmp_path / "shared")
+        hb.load_(target, tmp_path / "shared")
+        return list(model.state_dict())
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(round_trip, targets)) == [keys] * len(targets)
+    assert all(all(map(torch.equal, each.parameters(), model.parameters())) for each in targets)
+    assert warnings.filters == filters

@@ -73,7 +73,7 @@ def test_version_1():
         [0, 0, 56, 1, 1, 1],
     ]
     assert model[2].dequantize().tolist() == [[448, 1, -2, 4]]
-    assert type(model[1]) is not hb.SquaredReLU
+    assert not model[2].recipe.applies_activation
 
 
 def test_size(tmp_path):

@@ -5,17 +5,19 @@ import json
 import os
 import resource
 import signal
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
 from language_models import edit_json, edit_tensors, load, logits, make
 from safetensors.torch import load_file
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, LlavaConfig
 
 import hemibit as hb
 from hemibit.checkpoint import tensor_files
 from hemibit.integrations.transformers import folder as converting
+from hemibit.integrations.transformers import hub
 
 UP = "model.layers.1.mlp.up_proj"
 CPU = ("--device", "cpu")
@@ -192,7 +194,7 @@ def test_a_full_disk_leaves_nothing(refusal, dense, out):
 
 
 def test_a_killed_run_leaves_nothing(run, dense, out, monkeypatch):
-    def kill(_, draft):
+    def kill(_, draft, __):
         assert not out.exists()
         assert not (draft / "config.json").exists()
         assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
@@ -266,3 +268,61 @@ def test_compare_takes_converted_folders_and_plans(run, run_json, refusal, folde
     assert "needs the original" in refusal("compare", out, "--recipes", "fp6", *options)
     edit_tensors(out / "model.safetensors", lambda tensors: tensors["transformer.wte.weight"].mul_(2))
     assert "another model" in refusal("compare", folder, out, *options)
+
+
+def test_subfolders_are_copied_and_what_is_dropped_is_named(run, folder):
+    needed = ["1_Pooling/config.json", "2_Dense/model.safetensors", "adapter.eng.safetensors", "spk_dict.pt"]
+    dropped = ["onnx/model.onnx", "original/params.json", "model.fp16.safetensors", "optimizer.pt"]
+    for name in (*needed, *dropped, ".git/config"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+    assert run("convert", folder, folder / "first")[0] == 0
+    status, _, err = run("convert", folder, out := folder / "second")
+    assert status == 0
+    assert all((out / name).read_text() == name for name in needed)
+    assert all(name in err and not (out / name).exists() for name in (*dropped, "first"))
+    assert not (out / ".git").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        (".cache/huggingface/download/a.incomplete", Path.touch, "half downloaded"),
+        (
+            "vocab.model",
+            lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"),
+            "lfs pull",
+        ),
+        ("merges.txt", lambda path: path.symlink_to("../blobs/missing"), "a link to nothing"),
+    ],
+)
+def test_a_half_downloaded_folder_is_refused(refusal, folder, out, name, write, message):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    write(folder / name)
+    assert message in refusal("convert", folder, out)
+    assert not out.exists()
+
+
+def test_a_cached_model_without_its_tokenizer_is_refused(refusal, monkeypatch, dense, out):
+    monkeypatch.setattr(hub, "_is_local", lambda _: True)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: str(dense / "config.json"))
+    assert "half downloaded" in refusal("convert", "someone/model", out)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        lambda config: config["text_config"].update(attn_implementation="someone/kernel"),
+        lambda config: config["vision_config"].update(_attn_implementation_internal="someone/kernel"),
+        lambda config: config.update(attn_implementation={"text_config": "someone/kernel"}),
+    ],
+)
+def test_a_kernel_that_a_part_of_the_model_asks_for_is_refused(tmp_path, changes):
+    LlavaConfig().save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", changes)
+    try:
+        config = hub.Location(str(tmp_path)).config
+    except ValueError as error:
+        assert "code of 'someone/kernel'" in str(error)  # noqa: PT017, as transformers may drop the setting
+    else:
+        assert {config.text_config._attn_implementation, config.vision_config._attn_implementation} == {None}

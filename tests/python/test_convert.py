@@ -7,8 +7,10 @@ import torch
 import transformers
 from reference import assert_product, same_bits
 from torch import nn
+from transformers.models.falcon.modeling_falcon import FalconLinear
 
 import hemibit as hb
+from hemibit.quantize.ties import find_ties
 
 
 def reasons(report):
@@ -163,3 +165,66 @@ def test_the_printed_report_folds_a_layer_that_many_blocks_repeat():
     assert "192.00 KiB -> " in lines[0]
     assert lines[0].endswith(f"error up to {worst:.2%}")
     assert len(report.converted) == 24
+
+
+def test_routers_heads_and_adapters_stay_dense_by_default():
+    class TopKRouter(nn.ModuleDict):
+        pass
+
+    def layers(*names):
+        return {name: nn.Linear(8, 8) for name in names}
+
+    model = nn.ModuleDict(layers("router", "classifier", "lora_A", "gate", "gate_proj"))
+    model.moe = nn.ModuleDict(layers("gate", "shared_expert_gate") | {"experts": nn.ModuleDict(layers("a"))})
+    model.chooser = TopKRouter(layers("layer"))
+    by_default = hb.quantize_(copy.deepcopy(model), "fp6")
+    assert [layer.name for layer in by_default.converted] == ["gate", "gate_proj", "moe.experts.a"]
+    assert list(reasons(hb.quantize_(model, "fp6", lambda *_: True))) == ["lora_A"]
+    assert hb.quantize_(model, {"lora_A": "fp6"}).converted
+
+
+def test_a_task_head_of_transformers_stays_dense():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    model = transformers.RobertaForSequenceClassification(transformers.RobertaConfig(vocab_size=9, **sizes))
+    left = reasons(hb.quantize_(model, "fp6"))
+    assert [name for name in left if "task head" in left[name]] == ["classifier.dense", "classifier.out_proj"]
+
+
+def test_a_subclass_that_is_a_plain_layer_converts_and_comes_back():
+    class Zeroed(nn.Linear):
+        def reset_parameters(self):
+            nn.init.ones_(self.weight)
+
+    class WithMethod(nn.Linear):
+        def rank(self):
+            return self.in_features
+
+    kinds = [Zeroed, FalconLinear, WithMethod]
+    model = nn.Sequential(*(kind(8, 8) for kind in kinds))
+    assert [layer.name for layer in hb.quantize_(model, "fp6").converted] == ["0", "1"]
+    hb.dequantize_(model)
+    assert list(map(type, model)) == kinds
+
+
+def test_dequantizing_refuses_a_layer_that_applies_its_own_activation():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    hb.quantize_(model, {"0": "fp8", "1": "fp8-sparse-act"})
+    with pytest.raises(ValueError, match="'1': it applies a squared ReLU"):
+        hb.dequantize_(model)
+    assert type(model[0]) is hb.Linear
+
+
+def test_ties_are_found_among_any_views_of_one_buffer():
+    buffer, spans = torch.zeros(400), [sorted(pair) for pair in torch.randint(400, (40, 2)).tolist()]
+    spans = [(start, min(end, start + 12)) for start, end in spans]
+    model = nn.ParameterList(nn.Parameter(buffer[start:end]) for start, end in spans)
+    pairs = {
+        (str(i), str(j))
+        for i, a in enumerate(spans)
+        for j, b in enumerate(spans)
+        if i != j and max(a[0], b[0]) < min(a[1], b[1])
+    }
+    ties = find_ties(model)
+    assert 0 < len(ties) < len(spans)
+    assert ties.keys() == {first for first, _ in pairs}
+    assert set(ties.items()) <= pairs

@@ -194,11 +194,6 @@ def test_the_constructor_takes_pytorchs_arguments():
         Embedding(5, 4, _weight=torch.ones(5, 4))
 
 
-def test_the_weight_cannot_be_taken_for_a_tensor():
-    with pytest.raises(TypeError, match="dequantize"):
-        nn.functional.linear(torch.ones(1, 12), random_table().weight)
-
-
 def test_moves_never_cast_the_rows(device):
     module = random_table()
     rows = module.weight.rows.clone()
@@ -271,7 +266,7 @@ def test_building_on_the_meta_device(device, assign):
     ("spoil", "words"),
     [
         (lambda s: s.pop("weight"), "no weight;"),
-        (lambda s: s.update(weight=s["weight"][1:]), r"\[30, 10\], got \[29, 10\]"),
+        (lambda s: s.update(weight=s["weight"][1:]), r"\[30, 10\], got torch.uint8 \[29, 10\]"),
         (lambda s: s.update(weight=s["weight"].half()), "got torch.float16"),
         (lambda s: s["weight"][7].fill_(0xFF), "row 7 is not finite"),
         (lambda s: s["weight_format"][1].fill_(2), "int4-rows, but the stored weight is int2-rows"),

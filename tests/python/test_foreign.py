@@ -1,7 +1,9 @@
 """Other tools' checkpoints, in both directions."""
 
 import json
+import re
 
+import architectures
 import pytest
 import torch
 from language_models import edit_json, edit_tensors, load, logits, make
@@ -206,3 +208,47 @@ def test_quantized_experts_are_restored_and_listed(run_json, tmp_path, out):
     assert (
         expert in json.loads((tmp_path / "exported/config.json").read_text())["quantization_config"]["ignore"]
     )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda q: q["config_groups"]["group_0"]["weights"].update(group_size=-1),
+        lambda q: q.update(config_groups={"FP8_DYNAMIC": ["Linear"]}),
+    ],
+)
+def test_other_spellings_of_the_same_scheme_are_read(exported, change):
+    hb.load_(expected := make(), exported)
+    edit_json(exported / "config.json", lambda config: change(config["quantization_config"]))
+    hb.load_(model := make(), exported)
+    assert torch.equal(logits(model), logits(expected))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("through_ours", [False, True])
+@pytest.mark.parametrize("name", ["llava", "gemma3", "llama4", "mixtral", "gpt_oss", "qwen2_moe", "jamba"])
+def test_an_export_runs_in_transformers(needs, run_json, tmp_path, out, name, through_ours):
+    match = needs("compressed_tensors.utils.match").match_name
+    dense, inputs = architectures.build(name)
+    dense.bfloat16().save_pretrained(source := tmp_path / "dense")
+    twin = type(dense).from_pretrained(source)
+    if through_ours:
+        run_json("convert", source, source := tmp_path / "ours", "--recipe", "fp8-a16")
+    converted = run_json("convert", source, out, *EXPORT, "--recipe", "fp8-a16")["converted"]
+    names = [layer["name"] for layer in converted]
+    assert not [each for each in names if re.search("vision|projector|mamba|router|gate$", each)]
+    hb.quantize_(twin, "fp8-a16" if through_ours else dict.fromkeys(names, "fp8-a16"))
+    hb.dequantize_(twin)
+    theirs, found = type(dense).from_pretrained(out, output_loading_info=True)
+    assert not any(found.values())
+    inputs = {key: t.bfloat16() if t.is_floating_point() else t for key, t in inputs.items()}
+    torch.testing.assert_close(*(architectures.outputs(each, inputs) for each in (theirs, twin)))
+
+    ignore = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
+    stacks = [
+        key.rpartition(".")[0] for key, p in dense.named_parameters() if p.ndim == 3 and "experts" in key
+    ]
+    assert bool(stacks) == (name not in ("llava", "gemma3"))
+    asked_by_vllm = [f"{prefix}{stack}.0.up_proj" for stack in stacks for prefix in ("", "renamed.")]
+    assert all(any(match(each, pattern) for pattern in ignore) for each in asked_by_vllm)
+    assert not any(match(each, pattern) for each in names for pattern in ignore)

@@ -1,6 +1,7 @@
 """The squared-ReLU feed-forward block, and how `quantize_` finds it."""
 
 import copy
+import importlib
 import itertools
 import math
 import pickle
@@ -16,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import hemibit as hb
 from hemibit.ops import functional
 from hemibit.quantize import convert
+from hemibit.quantize.blocks import KNOWN_BLOCKS
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 
@@ -198,19 +200,17 @@ class Chain(nn.Module):
         return self.second(self.act(self.first(hidden_states)))
 
 
-class Residual(Chain):
+class Switched(Chain):
+    skip = False
+
+    def forward(self, x):
+        self.hidden = self.act(self.first(x))
+        return x if self.skip else self.second(self.hidden)
+
+
+class ResidualSequence(nn.Sequential):
     def forward(self, x):
         return x + super().forward(x)
-
-
-class DropsInTraining(Chain):
-    def forward(self, x):
-        return super().forward(torch.dropout(x, 0.5, True) if self.training else x)
-
-
-class Branches(Chain):
-    def forward(self, x):
-        return super().forward(x) if x.sum() > -math.inf else x
 
 
 class TestFusing:
@@ -261,23 +261,36 @@ class TestFusing:
         for same in (fresh, pickle.loads(pickle.dumps(model))):
             assert same_bits(same(tokens).logits, model(tokens).logits)
 
-    def test_any_module_that_only_chains_the_three(self):
-        model = Chain()
-        block = hb.SquaredReLUMLP.from_float(model.first, model.second, "fp8-sparse-act")
-        assert hb.quantize_(model, "fp8-sparse-act").fused == (("first", "second"),)
+    @pytest.mark.parametrize("name", KNOWN_BLOCKS)
+    def test_a_known_block_only_calls_its_three_children(self, name):
+        module, _, kind = name.rpartition(".")
+        block = object.__new__(getattr(importlib.import_module(module), kind))
+        nn.Module.__init__(block)
+        for key, child in zip(KNOWN_BLOCKS[name], float_block(), strict=True):
+            block.add_module(key, child)
         x = torch.randn(4, 32)
-        assert same_bits(model(hidden_states=x), block(x))
-        assert model.dropped_share(x) == block.dropped_share(x) > 0
-        assert hb.quantize_(model, "fp8-sparse-act").fused == (("first", "second"),)
+        assert same_bits(block(x), nn.Sequential(*block.children())(x))
+        assert hb.quantize_(block, "fp8").fused == (KNOWN_BLOCKS[name][::2],)
 
-    @pytest.mark.parametrize("kind", [Residual, DropsInTraining, Branches])
-    def test_a_module_that_does_more_is_left_alone(self, kind):
-        model = kind().eval()
+    @pytest.mark.parametrize("make", [Chain, Switched, lambda: ResidualSequence(*float_block())])
+    def test_a_users_own_forward_is_kept(self, make):
+        model = make()
+        kind = type(model)
         report = hb.quantize_(model, "fp8-sparse-act")
         assert not report.converted
         assert all("no squared ReLU is known" in weight.reason for weight in report.skipped)
         assert not hb.quantize_(model, "fp8").fused
-        assert (type(model), model.training) == (kind, False)
+        assert type(model) is kind
+
+    def test_a_named_layer_beside_a_squared_relu_does_not_apply_it_again(self):
+        model = Switched()
+        block = hb.SquaredReLUMLP.from_float(model.first, model.second, "fp8-sparse-act")
+        hb.quantize_(model, {"first": "fp8", "second": "fp8-sparse-act"})
+        x = torch.randn(4, 32)
+        assert relative_norm(model(x), block(x)) < 3e-2
+        assert model.hidden.min() == 0
+        model.skip = True
+        assert model(x) is x
 
     def test_a_layer_that_is_also_used_without_the_activation_is_left_alone(self):
         model = float_block(32, 32)

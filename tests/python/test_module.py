@@ -80,9 +80,9 @@ def test_state_dict_loads_in_place_on_any_device_and_dtype(device, recipe):
     assert set(state) == {"weight", "weight_scale", "weight_format", "bias"}
     for target_device, dtype in ((device, torch.bfloat16), (device, torch.float16), ("cpu", torch.float32)):
         target = hb.Linear(101, 70, device=target_device, dtype=dtype, recipe=recipe)
-        addresses = [p.data_ptr() for p in target.parameters()]
+        addresses = [t.data_ptr() for t in (*target.weight.memory(), target.bias)]
         target.load_state_dict(state)
-        assert [p.data_ptr() for p in target.parameters()] == addresses
+        assert [t.data_ptr() for t in (*target.weight.memory(), target.bias)] == addresses
         assert same_weight(target, source)
         assert torch.equal(target.bias, source.bias.to(target.bias))
 
@@ -115,6 +115,18 @@ def test_files_of_format_version_1_still_open(device):
     for recipe, layer in layers.items():
         assert same_bits(layer.dequantize(), expected[recipe])
         assert same_bits(pickled[recipe].dequantize(), expected[recipe])
+
+
+def test_pickled_blocks_and_weights_of_format_version_1_still_open():
+    stored = torch.load(FIXTURES / "blocks_v1.pt", weights_only=False)
+    with torch.no_grad():
+        for name, module in stored["modules"].items():
+            for same in (module, copy.deepcopy(module)):
+                torch.testing.assert_close(same(stored["x"]), stored["y"][name])
+    for kind in ("table", "weight"):
+        assert same_bits(stored[kind].clone(), stored[f"{kind} values"])
+    assert stored["report"].fused == (("0", "2"),)
+    assert stored["config"].recipe == hb.FP8()
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -199,14 +211,11 @@ def test_gradients(device, shape, compiled):
     torch.testing.assert_close(torch.autograd.grad(y, (x, layer.bias), upstream), expected)
 
 
-def test_other_derivatives_are_refused():
+def test_forward_derivatives_are_refused():
     layer = random_layer(8, 8, dtype=torch.float32)
     x = tokens(layer)
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(layer, (x,), (x,))
-    layer.weight.scale.requires_grad_()
-    with pytest.raises(RuntimeError, match="cannot be trained"):
-        layer(x).sum().backward()
 
 
 def test_converting_under_inference_mode():

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 
 import hemibit as hb
 from hemibit import parallel
@@ -283,6 +284,7 @@ def as_compressed_tensors(model, folder):
     folder.mkdir(exist_ok=True)
     state = {key: t for key, t in model.state_dict().items() if not key.endswith("format")}
     state |= {key: t[:, None] for key, t in state.items() if key.endswith("scale")}
+    state |= {key: t.flatten(1) for key, t in state.items() if key.endswith("weight")}
     save_file(state, folder / "model.safetensors")
     settings = fp8_dynamic_settings(True, ignore=[])
     (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
@@ -400,3 +402,32 @@ def test_a_llama_with_mixed_recipes_and_tied_embeddings(mesh, shard_embedding, t
         assert_near(model(ids).logits, whole(ids).logits)
     options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
     assert torch.equal(model.generate(ids, **options), whole.generate(ids, **options))
+
+
+@pytest.mark.parametrize("recipe", ["fp6", "fp8", "fp8-sparse-act"])
+@two_ranks_only
+def test_float16_parts_may_overflow_if_their_sum_does_not(mesh, recipe):
+    dense = nn.Linear(64, 8, bias=False, dtype=torch.float16)
+    dense.weight.data[:] = torch.tensor([112.0] * 32 + [-112.0] * 32)
+    whole = hb.Linear.from_float(dense, recipe)
+    x = torch.tensor([56.0, 2.0**-7])[:, None].repeat(1, 64).half()
+    if recipe == "fp8-sparse-act":
+        x[0] = 14
+    x[:, 60:] = 0
+    expected = whole(x)
+    assert expected.isfinite().all()
+    assert expected[0].min() > 65504 / 8
+    # Each part is up to eight times the sum, and is rounded to eleven bits.
+    torch.testing.assert_close(RowParallelLinear.shard_(whole, mesh)(own(x, mesh)), expected, rtol=15 * 2**-11, atol=0)
+
+
+@two_ranks_only
+def test_data_parallel_training_gives_every_rank_the_first_ones_weights(mesh):
+    torch.manual_seed(dist.get_rank())
+    model = nn.Sequential(random_layer(16, 16, dtype=torch.float32, bias=False), nn.Linear(16, 4))
+    replicated = DistributedDataParallel(model)
+    replicated(torch.randn(2, 16)).sum().backward()
+    alone = random_layer(16, 16, dtype=torch.float32)
+    dist.broadcast(alone.weight, 0)
+    for tensor in (model[0].dequantize(), model[1].weight.grad, alone.dequantize()):
+        torch.testing.assert_close(*gathered(tensor, mesh))

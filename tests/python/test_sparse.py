@@ -377,3 +377,17 @@ class TestLayers:
             layer.load_state_dict(state)
         with pytest.raises(RuntimeError, match="the stored weight is fp8-sparse"):
             random_layer(8, 32, "e2m2").load_state_dict(state)
+
+
+@pytest.mark.gpu
+def test_the_default_sum_is_accurate_on_one_signed_data():
+    x, w = torch.rand(2048, 28_672, device="cuda"), hb.sparse.prune(torch.rand(4096, 28_672, device="cuda"))
+    (xq, x_scale), (wq, w_scale) = hb.fp8.quantize(x.bfloat16()), hb.fp8.quantize(w.bfloat16())
+    expected = (xq.double() * x_scale) @ (wq.double() * w_scale).T
+    for y in (
+        hb.sparse.matmul(xq, x_scale, *hb.sparse.compress(wq), w_scale),
+        torch.nn.functional.linear(x.bfloat16(), hb.quantize_weight(w.bfloat16(), "fp8-sparse")),
+    ):
+        error = (y.double() - expected).abs() / expected
+        print(f"relative error: mean {error.mean():.2e}, largest {error.max():.2e}")
+        assert error.mean() < 5e-3

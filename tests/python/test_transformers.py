@@ -6,15 +6,17 @@ import pickle
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from language_models import TOKENS, edit_json, edit_tensors, load, logits, make
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, CompileConfig
 
 import hemibit as hb
-from hemibit.integrations.transformers import quantizer
+from hemibit.integrations.transformers import loading
 from hemibit.quantize.convert import recipes_of
 
 UP = "model.layers.1.mlp.up_proj"
@@ -59,7 +61,11 @@ def test_every_route_gives_the_same_logits(tmp_path, device, kind, recipe):
     for model in (on_load, load(tmp_path / "a").to(device), load(tmp_path / "b").to(device), filled):
         assert recipes(model) == recipes(expected) != {}
         assert torch.equal(logits(model), logits(expected))
-        assert not any(p.requires_grad for name, p in model.named_parameters() if ".weight_" in name)
+        assert not any(
+            p.requires_grad
+            for name, p in model.named_parameters()
+            if name.removesuffix(".weight") in recipes(model)
+        )
 
 
 @pytest.mark.gpu
@@ -125,14 +131,14 @@ def test_a_config_serves_many_models_and_may_be_a_dict(dense, tmp_path):
 
 
 def test_one_dense_weight_is_in_memory_at_a_time(dense, monkeypatch):
-    seen, original = [], quantizer.quantize
+    seen, original = [], loading.quantize
 
     def quantize(name, weight, recipe):
         assert all(earlier() is None for earlier in seen)
         seen.append(weakref.ref(weight))
         return original(name, weight, recipe)
 
-    monkeypatch.setattr(quantizer, "quantize", quantize)
+    monkeypatch.setattr(loading, "quantize", quantize)
     load(dense, quantization_config=hb.HemibitConfig("fp6"))
     assert len(seen) == 14
 
@@ -175,24 +181,26 @@ def test_generate_with_a_static_cache_and_compiled(saved, device):
     assert [graph.code.count("hemibit.linear") for graph in graphs] == [14]
 
 
-def test_device_maps(saved, tmp_path, monkeypatch, needs):
-    hooks = needs("accelerate.hooks")
+def test_device_maps(dense, saved, tmp_path, needs):
+    needs("accelerate")
     expected = logits(load(saved))
     assert torch.equal(logits(load(saved, device_map="cpu")), expected)
-    places = {"model.layers.1": "disk", "model.layers.0": "cpu", "lm_head": "cpu"}
-    places |= dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb"), "cpu")
-    with pytest.raises(ValueError, match="offloaded"):
-        load(saved, device_map=places, offload_folder=tmp_path / "offload")
-
-    # On several GPUs, accelerate hooks every layer before the quantizer has its last word.
-    def hook_then_finish(self, model, finish=quantizer._Loading.finish):
-        hooks.attach_execution_device_hook(model, "cpu")
-        finish(self, model)
-
-    monkeypatch.setattr(quantizer._Loading, "finish", hook_then_finish)
-    model = load(saved)
-    assert model.get_submodule(UP)._old_forward.__func__ is hb.Linear.forward
-    assert torch.equal(logits(model), expected)
+    parts = (
+        "model.embed_tokens",
+        "model.layers.0",
+        "model.layers.1",
+        "model.norm",
+        "model.rotary_emb",
+        "lm_head",
+    )
+    on_cpu = dict.fromkeys(parts, "cpu")
+    for folder, options in ((saved, {}), (dense, {"quantization_config": hb.HemibitConfig("fp8")})):
+        options["offload_folder"] = tmp_path / "offload"
+        with pytest.raises(ValueError, match=r"'model\.layers\.1\..*offloaded"):
+            load(folder, device_map=on_cpu | {"model.layers.1": "disk"}, **options)
+        model = load(folder, device_map=on_cpu | {"lm_head": "disk"}, **options)
+        assert model.lm_head.weight.is_meta
+        assert torch.equal(logits(model), expected)
 
 
 @pytest.mark.parametrize(
@@ -202,10 +210,6 @@ def test_device_maps(saved, tmp_path, monkeypatch, needs):
         (lambda t: t.pop(f"{UP}.weight"), "up_proj'.*no weight"),
         (lambda t: t.pop("model.norm.weight"), "lacks model.norm.weight"),
         (lambda t: t.update({f"{UP}.weight_scale": torch.ones(159)}), "up_proj': weight_scale must be"),
-        (
-            lambda t: t.update({"model.norm.weight": torch.ones(1)}),
-            r"model.norm.weight as torch.float32 \[1\]",
-        ),
         (lambda t: t[f"{UP}.weight_scale"].fill_(torch.inf), "up_proj': weight_scale must be finite"),
     ],
 )
@@ -233,10 +237,157 @@ def test_a_config_that_does_not_fit_is_refused(saved, change, message):
         load(saved)
 
 
-def test_quantizing_on_load_checks_shapes(dense):
+def test_shapes_are_checked_as_for_a_dense_model(dense, saved):
     edit_json(dense / "config.json", lambda config: config.update(intermediate_size=168))
-    with pytest.raises(ValueError, match=r"proj\.weight as"):
-        load(dense, quantization_config=hb.HemibitConfig())
+    edit_tensors(saved / "model.safetensors", lambda t: t.update({"model.norm.weight": torch.ones(1)}))
+    for folder, options in ((dense, {"quantization_config": hb.HemibitConfig()}), (saved, {})):
+        with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+            load(folder, **options)
+
+
+def test_a_head_of_another_size_is_made_anew(dense, tmp_path):
+    classifier = AutoModelForSequenceClassification.from_pretrained
+    classifier(dense).save_pretrained(tmp_path / "a")
+    classifier(tmp_path / "a", quantization_config=hb.HemibitConfig()).save_pretrained(tmp_path / "b")
+    for folder, options in (("a", {"quantization_config": hb.HemibitConfig()}), ("b", {})):
+        model = classifier(tmp_path / folder, num_labels=5, ignore_mismatched_sizes=True, **options)
+        assert (len(recipes(model)), model(TOKENS).logits.shape) == (14, (1, 5))
+        assert 0 < model.score.weight.std() < 0.1
+
+
+def test_what_from_pretrained_loads_is_converted(dense, tmp_path):
+    original = load(dense)
+    state, config = original.state_dict(), hb.HemibitConfig("fp8")
+    expected = logits(load(dense, quantization_config=config))
+    original.save_pretrained(tmp_path / "more" / "inner", variant="half")
+    original.config.save_pretrained(tmp_path / "pickled")
+    torch.save({f"old.{key}": t for key, t in state.items()}, tmp_path / "pickled" / "pytorch_model.bin")
+    for model in (
+        load(tmp_path / "more", subfolder="inner", variant="half", quantization_config=config),
+        load(tmp_path / "pickled", key_mapping={r"^old\.": ""}, quantization_config=config),
+        type(original).from_pretrained(
+            None, config=original.config, state_dict=state, quantization_config=config
+        ),
+    ):
+        assert torch.equal(logits(model), expected)
+    edit_tensors(dense / "model.safetensors", lambda tensors: tensors.pop(f"{UP}.weight"))
+    model, found = AutoModelForCausalLM.from_pretrained(
+        dense, quantization_config=config, output_loading_info=True
+    )
+    assert (found["missing_keys"], len(recipes(model))) == ({f"{UP}.weight"}, 13)
+
+
+def test_key_mapping_reaches_a_quantized_checkpoint(saved):
+    expected = logits(load(saved))
+    edit_tensors(saved / "model.safetensors", lambda t: t.update({f"old.{k}": t.pop(k) for k in list(t)}))
+
+    def rename(config):
+        layers = config["quantization_config"]["layers"]
+        layers.update({f"old.{name}": layers.pop(name) for name in list(layers)})
+
+    edit_json(saved / "config.json", rename)
+    assert torch.equal(logits(load(saved, key_mapping={r"^old\.": ""})), expected)
+
+
+def test_save_pretrained_saves_the_state_dict_that_it_is_given(tmp_path):
+    model, other = make(), make()
+    dense_state = copy.deepcopy(model.state_dict())
+    other.get_submodule(UP).weight.data.neg_()
+    for each in (model, other):
+        hb.quantize_(each, "fp8")
+    for keep_vars in (False, True):
+        model.save_pretrained(tmp_path, state_dict=other.state_dict(keep_vars=keep_vars))
+        assert torch.equal(logits(load(tmp_path)), logits(other))
+    with pytest.raises(ValueError, match="no weight_scale"):
+        model.save_pretrained(tmp_path, state_dict=dense_state)
+    assert torch.equal(logits(load(tmp_path)), logits(other))
+
+
+def test_saving_in_threads(tmp_path):
+    model = make()
+    hb.quantize_(model, "fp8")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(model.save_pretrained, (tmp_path / str(index) for index in range(8))))
+    assert all(torch.equal(logits(load(folder)), logits(model)) for folder in tmp_path.iterdir())
+
+
+def test_a_model_keeps_its_dtype_when_its_first_parameter_is_quantized(tmp_path):
+    model = make()
+    hb.quantize_(model, "int8-rows")
+    hb.quantize_(model, "fp6")
+    model.save_pretrained(tmp_path)
+    assert model.dtype == next(model.parameters()).dtype == load(tmp_path).dtype == torch.bfloat16
+
+
+def test_a_head_that_was_untied_reloads(run_json, tmp_path):
+    model = make(tie_word_embeddings=True)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    hb.quantize_(model, "fp6", lambda *_: True)
+    model.save_pretrained(tmp_path / "a")
+    run_json("convert", tmp_path / "a", tmp_path / "b")
+    assert all(torch.equal(logits(load(tmp_path / name)), logits(model)) for name in "ab")
+
+
+@pytest.mark.parametrize("size", [250, 300])
+def test_a_vocabulary_resizes(tmp_path, size):
+    model = make()
+    hb.quantize_(model, {"model.embed_tokens": "int8-rows", "lm_head": "fp8-a16", UP: "fp6"})
+    rows, expected = model.model.embed_tokens.weight.rows.clone(), logits(model)
+    model.resize_token_embeddings(size)
+    assert torch.equal(model.model.embed_tokens.weight.rows[:250], rows[:250])
+    assert logits(model).shape[-1] == size
+    torch.testing.assert_close(logits(model)[..., :250], expected[..., :250], atol=4e-3, rtol=1e-2)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "arcee"])
+@pytest.mark.parametrize("on_load", [False, True])
+@pytest.mark.parametrize("dequantize", [hb.dequantize_, lambda model: model.dequantize()])
+def test_dequantizing_gives_the_dense_modules_back(tmp_path, kind, on_load, dequantize):
+    dense = make(kind, torch.float32)
+    dense.save_pretrained(tmp_path / "dense")
+    model = load(tmp_path / "dense", **{"quantization_config": hb.HemibitConfig("fp8")} if on_load else {})
+    hb.quantize_(model, "fp8")
+    for name in recipes(model):
+        values = model.get_submodule(name).dequantize()
+        dense.get_submodule(name).weight.data = values.t().contiguous() if kind == "gpt2" else values
+    dequantize(model)
+    assert list(map(type, model.modules())) == list(map(type, dense.modules()))
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    model.float()  # which transformers refuses while it takes the model for a quantized one
+    model.save_pretrained(tmp_path / "again")
+    assert not hasattr(load(tmp_path / "again").config, "quantization_config")
+    assert torch.equal(logits(load(tmp_path / "again")), logits(dense))
+
+
+@pytest.mark.parametrize("filter_fn", [None, lambda _, name: "lm_head" not in name])
+def test_layers_that_transformers_keeps_in_float32(tmp_path, filter_fn):
+    config = transformers.T5Config(vocab_size=99, d_model=32, d_ff=64, d_kv=8, num_heads=4, num_layers=1)
+    kind = transformers.T5ForConditionalGeneration
+    kind(config).save_pretrained(tmp_path / "dense")
+    model = kind.from_pretrained(tmp_path / "dense", dtype=torch.float16)
+    hb.quantize_(model, "fp8-a16", filter_fn)
+    model.save_pretrained(tmp_path / "saved")
+    on_load = hb.HemibitConfig("fp8-a16", filter_fn)
+    for other in (
+        kind.from_pretrained(tmp_path / "saved"),
+        kind.from_pretrained(tmp_path / "dense", dtype=torch.float16, quantization_config=on_load),
+    ):
+        wo = other.encoder.block[0].layer[1].DenseReluDense.wo
+        assert (wo.weight.dtype, isinstance(wo, hb.Linear)) == (torch.float32, filter_fn is not None)
+        assert torch.equal(*(each(TOKENS, decoder_input_ids=TOKENS).logits for each in (model, other)))
+
+
+def test_a_parameter_that_only_pretraining_uses_may_be_missing(run_json, tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    kind = transformers.Wav2Vec2ForCTC
+    kind(transformers.Wav2Vec2Config(**sizes, conv_dim=[16] * 7)).save_pretrained(tmp_path / "dense")
+    edit_tensors(tmp_path / "dense/model.safetensors", lambda t: t.pop("wav2vec2.masked_spec_embed"))
+    run_json("convert", tmp_path / "dense", tmp_path / "out")
+    on_load = kind.from_pretrained(tmp_path / "dense", quantization_config=hb.HemibitConfig())
+    sound = torch.randn(1, 4000)
+    assert torch.equal(kind.from_pretrained(tmp_path / "out")(sound).logits, on_load(sound).logits)
 
 
 def test_quantizing_on_load_names_a_weight_that_it_refuses(dense):

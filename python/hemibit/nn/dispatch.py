@@ -18,6 +18,10 @@ from hemibit.nn.repeated_reads import note_read
 
 aten: Final = torch.ops.aten
 
+_NO_MEMORY: Final = (
+    "this tensor shares the storage of a quantized weight, which holds no dense values; "
+    "take them from the weight's dequantize() or clone()"
+)
 _NEED_NO_VALUES: Final = frozenset(
     getattr(aten, name)
     for kind in ("empty", "zeros", "ones", "full")
@@ -33,7 +37,13 @@ class VirtualTensor(Tensor):
         # An inference tensor could be neither a view of a layer's weight nor used outside that mode.
         with torch.inference_mode(False):
             blank: Self = Tensor._make_wrapper_subclass(cls, shape, device=device, dtype=dtype, **strides)
+        # `plain.data = blank` hands over this storage, which has no memory. Reading it must raise, not crash.
+        with torch._C.DisableTorchFunctionSubclass():
+            torch._C._set_storage_data_ptr_access_error_msg(blank.untyped_storage()._cdata, _NO_MEMORY)
         return blank
+
+    def data_ptr(self) -> int:
+        return 0
 
     def whole(self) -> Any:
         """The quantized tensor of which this is a view, or else this tensor itself."""

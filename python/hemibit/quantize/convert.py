@@ -129,7 +129,8 @@ def _changing_layers(model: nn.Module) -> Iterator[None]:
         # A Conv1D's weight is [K, N] and a quantized one is [N, K], which decides how PEFT merges into it.
         for adapter, was_transposed in zip(adapters, transposed, strict=True):
             if is_conv1d(base_layer(adapter)) != was_transposed:
-                adapter.fan_in_fan_out = not was_transposed
+                for part in (each for each in adapter.modules() if hasattr(each, "fan_in_fan_out")):
+                    part.fan_in_fan_out = not was_transposed
 
 
 def _forget_quantizer(module: Any) -> None:
