@@ -43,7 +43,20 @@ _NARROW = {
     r"lora_rank$": 32,
 }
 _MAMBA = {r"^(mamba_n_heads|mamba_num_heads|n_mamba_heads|num_heads)$": 8, r"^mamba_(d_head|head_?dim)$": 16}
-_MAMBA |= {r"^(n_groups|mamba_n_?groups)$": 1, r"^(mamba_d_ssm)$": 128, r"chunk_size$": 16}
+_MAMBA |= {r"^(n_groups|mamba_n_?groups)$": 1, r"^mamba_d_ssm$": 128, r"chunk_size$|d_state$": 16}
+_DERIVED = ("out_features", "out_indices", "stage_names", "per_layer_config", "attention_hidden_size")
+_FOR_NONE = {"num_key_value_heads": 4, "head_dim": 16, "vocab_size": VOCABULARY, "n_routed_experts": 4}
+_HYBRID = {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2}
+_SPECIAL = {
+    "dots1": {"n_shared_experts": 1, "num_experts_per_tok": 2},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "xlstm": {"embedding_dim": 128, "hidden_size": 128},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": _HYBRID | {"attention_head_dim": 32, "n_mamba_heads": 2},
+    "zamba2": _HYBRID | {"attention_head_dim": 32, "hybrid_layer_ids": [1, 3]},
+}
 
 
 def _shrink(settings, rules):
@@ -55,8 +68,14 @@ def _shrink(settings, rules):
     }
     small = {}
     for key, value in settings.items():
+        if key in _DERIVED:
+            continue
         if isinstance(value, dict):
             value = _shrink(value, rules)
+        elif value is None and key in _FOR_NONE:
+            value = _FOR_NONE[key]
+        elif key == "head_dim" and "qk_rope_head_dim" in settings and _NARROW.keys() <= rules.keys():
+            value = 8  # latent attention rotates only this part of a head
         elif key in depths:
             value = 2
         elif key == "mrope_section" and _NARROW.keys() <= rules.keys():
@@ -70,6 +89,8 @@ def _shrink(settings, rules):
                 value, next((size for name, size in rules.items() if re.search(name, str(key))), value)
             )
         small[key] = value
+    if re.search(r"^(qwen2(_5)?_(vl|omni)|glm4v(_moe)?|glm_(ocr|image))_text$", str(small.get("model_type"))):
+        small["rope_parameters"] |= {"mrope_section": [4, 2, 2], "partial_rotary_factor": 1.0}
     return small
 
 
@@ -124,7 +145,8 @@ def build(name):
     for rules in (_SMALL | _NARROW, _MAMBA | _SMALL | _NARROW, _SMALL, {}):
         try:
             kind = getattr(transformers, class_name if isinstance(class_name, str) else class_name[0])
-            config = kind.config_class.from_dict(_shrink(kind.config_class().to_dict(), rules))
+            settings = _shrink(kind.config_class().to_dict(), rules) | _SPECIAL.get(name, {})
+            config = kind.config_class.from_dict(settings)
             with torch.device("meta"):
                 if kind._from_config(config).num_parameters() > MOST_PARAMETERS:
                     continue

@@ -418,7 +418,9 @@ def test_float16_parts_may_overflow_if_their_sum_does_not(mesh, recipe):
     assert expected.isfinite().all()
     assert expected[0].min() > 65504 / 8
     # Each part is up to eight times the sum, and is rounded to eleven bits.
-    torch.testing.assert_close(RowParallelLinear.shard_(whole, mesh)(own(x, mesh)), expected, rtol=15 * 2**-11, atol=0)
+    torch.testing.assert_close(
+        RowParallelLinear.shard_(whole, mesh)(own(x, mesh)), expected, rtol=15 * 2**-11, atol=0
+    )
 
 
 @two_ranks_only
