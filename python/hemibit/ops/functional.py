@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from hemibit.ops.native import FLOAT_DTYPES, check_float, ops, raise_if_out_of_memory
 
 _linear = torch.ops.hemibit.linear.default
-_linear_no_grad = torch.ops.hemibit.linear_no_grad.default
+_linear_no_grad = torch.ops.hemibit.linear_no_grad.default._op  # without the wrapper that only Dynamo needs
 
 
 class Description(NamedTuple):
