@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from language_models import TOKENS, load, logits, make
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 import hemibit as hb
 from hemibit.quantize.convert import recipes_of
@@ -147,3 +147,28 @@ def test_an_adapter_in_a_squared_relu_block_sees_the_activations(adapt, recipe, 
         assert base.recipe.name == recipe
         assert distance(seen[0], hidden) < 0.1
         assert distance(base(hidden), kept @ base.dequantize().T) < 0.05
+
+
+def test_the_trainer_trains_saves_and_resumes_an_adapter(adapt, tmp_path):
+    def train(steps, **options):
+        tuned = adapt(quantized(), init_lora_weights=True)
+        settings = TrainingArguments(
+            tmp_path,
+            max_steps=steps,
+            save_steps=2,
+            use_cpu=True,
+            gradient_checkpointing=True,
+            report_to=[],
+            learning_rate=1e-2,
+            lr_scheduler_type="constant",
+            disable_tqdm=True,
+        )
+        Trainer(tuned, settings, train_dataset=[{"input_ids": TOKENS[0], "labels": TOKENS[0]}] * 8).train(
+            **options
+        )
+        return tuned.eval()(input_ids=TOKENS, labels=TOKENS).loss.item()
+
+    first = train(2)
+    resumed = train(4, resume_from_checkpoint=True)
+    assert resumed < first
+    assert resumed == pytest.approx(train(4), rel=1e-4)

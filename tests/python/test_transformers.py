@@ -450,3 +450,22 @@ def test_hemibit_does_not_import_transformers_but_is_there_when_it_comes(saved):
         print(AutoModelForCausalLM.from_pretrained(sys.argv[1]).model.layers[0].mlp.up_proj.recipe.name)
     """
     assert python(code, saved) == ["False", "fp8"]
+
+
+def test_a_model_whose_body_was_dequantized_saves_as_a_dense_one(saved, tmp_path):
+    model = load(saved)
+    hb.dequantize_(model.model)
+    model.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(load(tmp_path / "again")), logits(model))
+
+
+def test_a_sentence_transformer_reloads_after_quantizing_or_converting(needs, run_json, folder, tmp_path):
+    kind = needs("sentence_transformers").SentenceTransformer
+    model = kind(str(folder), device="cpu")
+    model.tokenizer.pad_token = "!"
+    model.save(str(tmp_path / "dense"), create_model_card=False)
+    run_json("convert", tmp_path / "dense", tmp_path / "converted", "--recipe", "int8-rows")
+    assert hb.quantize_(model, "int8-rows").converted
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    for name in ("saved", "converted"):
+        assert (kind(str(tmp_path / name), device="cpu").encode(["A cat."]) == model.encode(["A cat."])).all()

@@ -33,7 +33,7 @@ def unfuse_(module: nn.Module) -> None:
 
 def _after_activation(parent: nn.Module, blocks: list[Block]) -> list[nn.Module]:
     """The children that must not apply a squared ReLU themselves, as their parent does it."""
-    if blocks or is_sequence(own_class(parent)):
+    if blocks or (is_sequence(own_class(parent)) and "forward" not in vars(parent)):
         return [block.layer(block.down) for block in blocks if block.activation]
     # The order of the calls is unknown here, but a layer that leaves the activation alone is right in any.
     return list(map(base_layer, parent.children())) if any(map(is_squared_relu, parent.children())) else []

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Final
 
-from hemibit.quantize.convert import dequantize_, recipes_of
+from hemibit.quantize.convert import METHOD, dequantize_, recipes_of
 
 _MODELS: Final = "transformers.modeling_utils"
 
@@ -41,7 +41,7 @@ def _join(models: Any) -> None:
     # would be saved without their recipes, and their codes would load as unscaled weights.
     @functools.wraps(save_pretrained)
     def save_with_recipes(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not recipes_of(model):
+        if not recipes_of(model) and vars(model).get("quantization_method") != METHOD:
             return save_pretrained(model, *args, **kwargs)
         return integration().save_quantized(save_pretrained, model, *args, **kwargs)
 

@@ -34,6 +34,7 @@ class Loading(ConversionOps):
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._stored: dict[str, Entries] = {}
         self._error: Exception | None = None
+        self.is_finished = False
         source = Path(model.config.name_or_path)
         for path in paths if source.is_dir() else ():
             if not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(source)):  # noqa: PTH100
@@ -126,6 +127,7 @@ class Loading(ConversionOps):
         for name in weights:
             model.get_submodule(name).weight._is_hf_initialized = True
         self._check_the_rest(report)
+        self.is_finished = True
         model.mark_tied_weights_as_initialized(report)
 
     def _assemble(self, name: str, layer: Any) -> QuantizedTensor:

@@ -105,6 +105,10 @@ class HemibitQuantizer(HfQuantizer):
         return self._loading
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        if self._loading is not None and not self._loading.is_finished:
+            raise RuntimeError(
+                "this version of transformers loads models in a way that hemibit does not know"
+            )
         self._loading = None
         model.config.quantization_config = self.quantization_config = HemibitConfig(recipes_of(model))
         return model
@@ -133,9 +137,11 @@ def save_quantized(
     # A shallow copy carries the quantizer and the config, so that other threads see the model unchanged.
     twin = copy.copy(model)
     twin.hf_quantizer = None
-    if not getattr(model, "_hf_peft_config_loaded", False):  # with an adapter, only that is saved
-        twin.config = copy.deepcopy(model.config)
-        twin.config.quantization_config = HemibitConfig(recipes_of(model))
+    twin.config = copy.deepcopy(model.config)
+    vars(twin.config).pop("quantization_config", None)
+    has_adapter = getattr(model, "_hf_peft_config_loaded", False)  # then only the adapter is saved
+    if (recipes := recipes_of(model)) and not has_adapter:
+        twin.config.quantization_config = HemibitConfig(recipes)
         twin.hf_quantizer = HemibitQuantizer(twin.config.quantization_config)
         twin.hf_quantizer.state_to_save = None if state_dict is None else _checked_state(model, state_dict)
         # The manifest has the model's own names, and codes cannot be merged or split back as weights are.
