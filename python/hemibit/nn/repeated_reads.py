@@ -4,7 +4,6 @@ import inspect
 import warnings
 from typing import Any, Final
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -16,7 +15,8 @@ _READS: Final[Any] = WeakIdKeyDictionary()
 
 def note_read(codes: Tensor) -> None:
     """Counts a read of the weight that has these codes. The second one inside a forward pass warns."""
-    if _READS.get(codes, 0) >= 2 or torch.compiler.is_compiling() or (model := _running_model()) is None:
+    is_traced = type(codes) is not Tensor
+    if is_traced or _READS.get(codes, 0) >= 2 or (model := _running_model()) is None:
         return
     _READS[codes] = _READS.get(codes, 0) + 1
     if _READS[codes] == 2:
