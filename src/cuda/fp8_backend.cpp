@@ -21,7 +21,9 @@ class Routed {
   Routed(const Context& context, const Fp8Product& product)
       : context_(context), product_(product), gpu_(current_gpu()) {
     if (product.w.cols == 0) return;
-    if (runs_hopper_fp8(product.w.cols, product.y.dtype)) {
+    const bool is_compiled =
+        product.w.format != kFp8E5M2 && (product.x.format != kFp8E5M2 || product.w.is_sparse());
+    if (is_compiled && runs_hopper_fp8(product.w.cols, product.y.dtype)) {
       path_ = Path::kHopper;
     } else if (context.dense_product && product.x.rows > kMostFusedTokens &&
                product.accumulation != Accumulation::kBatchInvariant) {

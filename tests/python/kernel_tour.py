@@ -55,7 +55,7 @@ def shapes_for(group):
         seen = set()
         for kernels, shape in smallest_shapes(PRODUCTS[name], getattr(torch, dtype)).items():
             first, _, second = kernels.partition(" + ")
-            if ("multicast" in first) != (group == "multicast"):
+            if not first.startswith("sm90_") or ("multicast" in first) != (group == "multicast"):
                 continue
             if name not in UNDER_EVERY_SCHEDULE or dtype != "bfloat16" or work(*shape) > MOST_SPLIT_WORK:
                 first = re.sub("_splitk|_cluster|_helped", "", first)

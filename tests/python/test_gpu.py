@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from fp8_reference import PAIRS, exact, mean_error, operand
+from fp8_reference import E4M3, E5M2, PAIRS, exact, mean_error, operand
 from reference import HALVES, TUNED, assert_product, random_layer, same_bits
 from torch import nn
 
@@ -72,10 +72,9 @@ def test_every_hopper_tile_whole_and_split(recipe, dtype):
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("mode", ["accurate", "fast_accum", "batch_invariant"])
-@pytest.mark.parametrize("operands", ["e4m3 e4m3", "e4m3 e5m2", "e5m2 e4m3", "e5m2 e5m2", "fp6-a8"])
+@pytest.mark.parametrize("operands", ["e4m3", "fp6-a8"])
 def test_every_fp8_tile_is_exact_on_small_integers(operands, mode):
     """Sums this small lose nothing in the tensor cores, so any wrong element shows."""
-    types = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
     options = {} if mode == "accurate" else {mode: True}
     used = set()
     for n, k in TILE_SHAPES:
@@ -92,7 +91,7 @@ def test_every_fp8_tile_is_exact_on_small_integers(operands, mode):
                 y = F.linear((x * x_scale).half(), layer, bias)
                 used.add(layer.kernel_for(m))
             else:
-                xq, wq = (t.to(types[name]) for t, name in zip((x, w), operands.split(), strict=True))
+                xq, wq = x.to(E4M3), w.to(E4M3)
                 y = hb.fp8.matmul(xq, x_scale, wq, w_scale, bias, torch.float16, **options)
                 used.add(hb.fp8.kernel_for(xq, wq, torch.float16, **options))
             sums = x.double() @ w.double().T
@@ -131,8 +130,9 @@ def test_wide_tiles_stay_accurate_on_a_long_one_sided_sum(m, n):
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("fast", [False, True])
-@pytest.mark.parametrize("types", PAIRS)
-@pytest.mark.parametrize("side", ["weights", "activations"])
+@pytest.mark.parametrize(
+    ("side", "types"), [("weights", (E4M3, E4M3)), ("weights", (E4M3, E5M2)), ("activations", (E4M3, E4M3))]
+)
 def test_every_sparse_tile_is_exact_on_small_integers(side, types, fast):
     used = set()
     for rows, k in TILE_SHAPES:
@@ -176,6 +176,13 @@ def test_kernel_for_names_each_path():
         assert layer.kernel_for(1) == "cuda_fused_mma"
     assert layer.half().kernel_for(1).startswith("sm90_wgmma")
     assert layer.float().kernel_for(1) == "cuda_panels_cublas"
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(("x_type", "w_type"), PAIRS)
+def test_dense_e5m2_takes_the_portable_kernels(x_type, w_type):
+    name = hb.fp8.kernel_for(tokens(8, 256).to(x_type), tokens(256, 256).to(w_type))
+    assert name == "cuda_fp8_fused_mma" if E5M2 in (x_type, w_type) else name.startswith("sm90_fp8_")
 
 
 def test_several_panels():

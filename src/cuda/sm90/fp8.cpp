@@ -58,16 +58,6 @@ FirstWeights first_weights(const Choice& choice, const Fp8Product& product) {
           .lines = static_cast<int>(std::min({kMostRunBytes, affordable, last_run}) / kCacheLineBytes)};
 }
 
-template <class Weight4M3, class Weight5M2, Output kOutput>
-void launch_either(const Fp8Call& call) {
-  const bool x_is_e4m3 = call.product.x.format == kFp8E4M3;
-  if (call.product.w.format == kFp8E4M3) {
-    (x_is_e4m3 ? launch_fp8<Weight4M3, E4M3, kOutput> : launch_fp8<Weight4M3, E5M2, kOutput>)(call);
-  } else {
-    (x_is_e4m3 ? launch_fp8<Weight5M2, E4M3, kOutput> : launch_fp8<Weight5M2, E5M2, kOutput>)(call);
-  }
-}
-
 }  // namespace
 
 // The workspace holds the partial sums, and after them copies of x and of w if TMA cannot read them in place.
@@ -121,11 +111,12 @@ void fp8_product(const Gpu& gpu, cudaStream_t stream, const Fp8Product& product,
   } else if (product.has_tiled_weights()) {
     launch_fp8<TiledE3M2, E4M3, Output::kPlain>(call);
   } else if (product.x.is_sparse()) {
-    launch_either<SparseE4M3, SparseE5M2, Output::kSwapped>(call);
+    launch_fp8<SparseE4M3, E4M3, Output::kSwapped>(call);
   } else if (product.w.is_sparse()) {
-    launch_either<SparseE4M3, SparseE5M2, Output::kPlain>(call);
+    (product.x.format == kFp8E4M3 ? launch_fp8<SparseE4M3, E4M3, Output::kPlain>
+                                  : launch_fp8<SparseE4M3, E5M2, Output::kPlain>)(call);
   } else {
-    launch_either<E4M3, E5M2, Output::kPlain>(call);
+    launch_fp8<E4M3, E4M3, Output::kPlain>(call);
   }
 }
 

@@ -10,10 +10,9 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Beside E4M3 and E5M2, what the codes of wgmma's A operand can be.
+/// Beside E4M3, what the codes of wgmma's A operand can be.
 struct TiledE3M2 {};
 struct SparseE4M3 {};
-struct SparseE5M2 {};
 
 /// Which epilogue a kernel has.
 enum class Output : std::uint8_t {

@@ -14,7 +14,7 @@ namespace hemibit::cuda::sm90 {
 namespace {
 
 template <class Code>
-constexpr bool kIsSparse = std::is_same_v<Code, SparseE4M3> || std::is_same_v<Code, SparseE5M2>;
+constexpr bool kIsSparse = std::is_same_v<Code, SparseE4M3>;
 
 template <class Code>
 auto weights_of(const Fp8Call& call) {
@@ -24,7 +24,7 @@ auto weights_of(const Fp8Call& call) {
     return WidenedFp6{.tiles{reinterpret_cast<const std::uint32_t*>(w.codes),
                              TileGrid(w.format.bits(), w.rows, w.cols), hint}};
   } else if constexpr (kIsSparse<Code>) {
-    using Rows = SparseRows<std::conditional_t<std::is_same_v<Code, SparseE4M3>, E4M3, E5M2>>;
+    using Rows = SparseRows<E4M3>;
     return Rows{.kept = {call.w.boxes(Rows::Kept::kBox), hint},
                 .meta = w.meta,
                 .meta_stride = w.meta_stride,

@@ -138,9 +138,7 @@ struct RegisterMma;
   HEMIBIT_HALF_MMA(Float16, F16, width)   \
   HEMIBIT_HALF_MMA(BFloat16, BF16, width) \
   HEMIBIT_FP8_MMA(E4M3, E4M3, width)      \
-  HEMIBIT_FP8_MMA(E4M3, E5M2, width)      \
-  HEMIBIT_FP8_MMA(E5M2, E4M3, width)      \
-  HEMIBIT_FP8_MMA(E5M2, E5M2, width)
+  HEMIBIT_FP8_MMA(E5M2, E4M3, width)
 HEMIBIT_FOR_EACH_WIDTH(HEMIBIT_MMAS)
 #undef HEMIBIT_MMAS
 #undef HEMIBIT_FP8_MMA

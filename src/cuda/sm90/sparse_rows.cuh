@@ -25,9 +25,7 @@ struct SparseMma;
   struct SparseMma<A, B, width> : cute::SM90::GMMA::SPARSE::GMMA_64x##width##x64_F32##A##B##_RS_TN<> {};
 #define HEMIBIT_MMAS(width)      \
   HEMIBIT_MMA(E4M3, E4M3, width) \
-  HEMIBIT_MMA(E4M3, E5M2, width) \
-  HEMIBIT_MMA(E5M2, E4M3, width) \
-  HEMIBIT_MMA(E5M2, E5M2, width)
+  HEMIBIT_MMA(E4M3, E5M2, width)
 HEMIBIT_FOR_EACH_WIDTH(HEMIBIT_MMAS)
 #undef HEMIBIT_MMAS
 #undef HEMIBIT_MMA
