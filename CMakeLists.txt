@@ -51,17 +51,18 @@ if(HEMIBIT_SANITIZE)
   target_link_options(hemibit_options INTERFACE ${sanitizers})
 endif()
 
-# The tile choice is plain C++, built everywhere so that it is tested everywhere.
-file(GLOB sources CONFIGURE_DEPENDS src/api/*.cpp src/roofline/*.cpp)
-add_library(hemibit STATIC ${sources} src/cuda/sm90/tile_choice.cpp src/cuda/sm90/tile_cost.cpp)
+# The Hopper tile choice is plain C++, built everywhere so that it is tested everywhere.
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/*/cpu/*.cpp src/gemm/sm90/tuning/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/torch/[^/]*$")
+add_library(hemibit STATIC ${sources})
 add_library(hemibit::hemibit ALIAS hemibit)
 target_compile_features(hemibit PUBLIC cxx_std_20)
 target_include_directories(hemibit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(hemibit PRIVATE $<BUILD_INTERFACE:hemibit_options>)
 
-add_subdirectory(src/cpu)
+include(cmake/CpuKernels.cmake)
 if(HEMIBIT_HAS_CUDA)
-  add_subdirectory(src/cuda)
+  include(cmake/CudaKernels.cmake)
 endif()
 include(cmake/Install.cmake)
 if(HEMIBIT_TORCH)

@@ -16,9 +16,9 @@
 #include <string>
 #include <vector>
 
-#include "backend/require.hpp"
-#include "cuda/sm90/dispatch.hpp"
+#include "base/require.hpp"
 #include "formats/dtypes.hpp"
+#include "gemm/sm90/tuning/chooser.hpp"
 #include "hemibit/hemibit.hpp"
 
 namespace hemibit::cuda::sm90 {

@@ -8,7 +8,7 @@
 #include <cuda_fp16.h>
 #endif
 
-#include "formats/bits.hpp"
+#include "base/bits.hpp"
 #include "formats/minifloat.hpp"
 #include "hemibit/types.hpp"
 

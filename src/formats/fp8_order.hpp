@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "formats/bits.hpp"
+#include "base/bits.hpp"
 #include "formats/tile_decoders.hpp"
 
 namespace hemibit {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "formats/bits.hpp"
+#include "base/bits.hpp"
 #include "hemibit/format.hpp"
 
 namespace hemibit {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "formats/bits.hpp"
+#include "base/bits.hpp"
 #include "formats/dtypes.hpp"
 #include "formats/minifloat.hpp"
 #include "formats/sparse.hpp"

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "formats/bits.hpp"
+#include "base/bits.hpp"
 #include "formats/dtypes.hpp"
 #include "hemibit/format.hpp"
 #include "hemibit/fp8.hpp"

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "formats/bits.hpp"
+#include "base/bits.hpp"
 #include "formats/dtypes.hpp"
 #include "formats/minifloat.hpp"
 #include "formats/placement.hpp"

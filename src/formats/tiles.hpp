@@ -14,7 +14,7 @@
 #include <array>
 #include <cstdint>
 
-#include "formats/bits.hpp"
+#include "base/bits.hpp"
 #include "hemibit/format.hpp"
 
 namespace hemibit {

@@ -9,7 +9,7 @@
 #include <limits>
 #include <utility>
 
-#include "backend/require.hpp"
+#include "base/require.hpp"
 
 namespace hemibit {
 namespace {

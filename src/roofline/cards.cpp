@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "backend/require.hpp"
+#include "base/require.hpp"
 #include "hemibit/roofline.hpp"
 
 namespace hemibit::roofline {

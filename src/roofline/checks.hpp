@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "backend/require.hpp"
+#include "base/require.hpp"
 #include "hemibit/roofline.hpp"
 #include "hemibit/weight.hpp"
 

@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <limits>
 
-#include "api/checks.hpp"
-#include "cuda/sm90/sparse_choice.hpp"
-#include "cuda/sm90/tile_choice.hpp"
-#include "formats/bits.hpp"
+#include "base/bits.hpp"
+#include "base/checks.hpp"
 #include "formats/sparse.hpp"
 #include "formats/tiles.hpp"
+#include "gemm/sm90/tuning/sparse_choice.hpp"
+#include "gemm/sm90/tuning/tile_choice.hpp"
 #include "hemibit/roofline.hpp"
 #include "roofline/checks.hpp"
 

@@ -1,7 +1,7 @@
 // torchao's FP8 inference roofline, for comparison and for scripts that rely on its numbers.
 #include <algorithm>
 
-#include "backend/require.hpp"
+#include "base/require.hpp"
 #include "hemibit/roofline.hpp"
 #include "roofline/checks.hpp"
 

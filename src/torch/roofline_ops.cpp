@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "api/checks.hpp"
+#include "base/checks.hpp"
 #include "hemibit/assignment.hpp"
 #include "hemibit/roofline.hpp"
 #include "tensors.hpp"

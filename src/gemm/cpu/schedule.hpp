@@ -1,0 +1,52 @@
+// How a product is cut into passes and divided among threads. The arithmetic is in kernels/linear.cpp.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "hemibit/hemibit.hpp"
+#include "runtime/cpu/targets.hpp"
+
+namespace hemibit::cpu {
+
+/// The tokens of one pass, or the weights that are repacked at once, take about this much workspace.
+inline constexpr std::int64_t kPassBytes = std::int64_t{8} << 20;
+
+/// bfloat16 holds every FP8 code exactly, and no dtype has faster kernels.
+inline constexpr DType kFp8Operands = DType::kBFloat16;
+
+/// The size of the fewest equal parts of `count` that are no larger than `limit`.
+constexpr std::int64_t even_part(std::int64_t count, std::int64_t limit) {
+  return ceil_div(count, ceil_div(count, limit));
+}
+
+/// The parts of a workspace, in order.
+struct Buffers {
+  Operand* packed;       ///< the tokens of one pass
+  GemmScratch* scratch;  ///< one for each thread
+  std::uint8_t* staged_codes;
+  float* staged_scales;
+};
+
+struct Schedule {
+  LinearKernels kernels;
+  bool use_gemv;
+  std::int64_t threads;
+  std::int64_t pass_tokens;
+  std::int64_t packed_bytes;
+  std::int64_t padded_k;
+  /// Room for this many FP8 rows that the caller makes on the way: quantized tokens, or repacked weights.
+  std::int64_t staged_rows = 0;
+
+  [[nodiscard]] std::string kernel_name() const;
+  [[nodiscard]] std::int64_t workspace_bytes() const;
+  [[nodiscard]] Buffers divide(Workspace workspace) const;
+
+  /// Multiplies the packed tokens of one pass.
+  void multiply(const Context& context, const Product& product, GemmScratch* scratch) const;
+};
+
+/// For `tokens` tokens whose values `operands` holds exactly. It reads only the weight's format and size.
+Schedule schedule_for(const Context& context, std::int64_t tokens, DType operands, const Weight& weight);
+
+}  // namespace hemibit::cpu

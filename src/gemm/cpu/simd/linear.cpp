@@ -1,0 +1,308 @@
+// The linear layer's arithmetic, built once per target.
+//
+// A lane owns one output. It adds its products in float32, one step after another from the start of K to the
+// end, and the sum is then scaled, given its bias and rounded once. Tokens never share a register.
+#include <cstdint>
+#include <cstring>
+
+#include "formats/dtypes.hpp"
+#include "formats/panels.hpp"
+#include "gemm/cpu/simd/decoders.hpp"
+#include "runtime/cpu/targets.hpp"
+#include "runtime/cpu/vectors.hpp"
+
+namespace hemibit::cpu::HEMIBIT_CPU_TARGET {
+namespace {
+
+constexpr int kMaxTileTokens = 6;
+
+/// How far gemv prefetches ahead of the codes that it is decoding.
+constexpr std::int64_t kGemvPrefetchBytes = 4096;
+
+using PanelSums = float[kPanelRows];
+
+/// The operands of one token for one block. The next token's are kSlabSteps further on.
+HEMIBIT_HD Operand* packed_block(const Product& product, std::int64_t token, std::int64_t block) {
+  const std::int64_t slab = block / kBlocksPerSlab;
+  return product.x + (((slab * product.y.rows) + token) * kSlabSteps) +
+         (block % kBlocksPerSlab * kStepsPerBlock);
+}
+
+/// Puts the columns of one block in the order in which decoders give them.
+template <class T, class Value>
+HEMIBIT_HD void pack_block(const void* __restrict x, Operand* __restrict out, Value value) {
+#pragma GCC unroll 1  // unrolled first, it would not be vectorized
+  for (std::int64_t pair = 0; pair < kBlockPairs; ++pair) {
+    const Operand low = bits_of(value(load<T>(x, pair)));
+    const Operand high = bits_of(value(load<T>(x, kBlockPairs + pair)));
+    if constexpr (kStepsPerPair == 1) {
+      out[pair] = (low >> kWordBits) | high;
+    } else {
+      out[2 * pair] = low;
+      out[(2 * pair) + 1] = high;
+    }
+  }
+}
+
+/// Pads with zeros, since the padding's zero weights would not cancel a stale NaN.
+template <class T, class Value>
+HEMIBIT_HD void pack_row(const Product& product, std::int64_t token, const void* row, Value value) {
+  constexpr std::int64_t kBytes = kBlockCols * sizeof(T);
+  const std::int64_t whole_blocks = product.weight.k / kBlockCols;
+  const auto* x = static_cast<const char*>(row);
+  for (std::int64_t block = 0; block < whole_blocks; ++block, x += kBytes) {
+    pack_block<T>(x, packed_block(product, token, block), value);
+  }
+  if (const std::int64_t rest = product.weight.k % kBlockCols; rest != 0) {
+    char padded[kBytes] = {};
+    std::memcpy(padded, x, rest * sizeof(T));
+    pack_block<T>(padded, packed_block(product, token, whole_blocks), value);
+  }
+}
+
+void pack(const Product& product, std::int64_t token, const void* row) {
+  visit(product.y.dtype, [&]<class T>(T) { pack_row<T>(product, token, row, [](T x) { return widen(x); }); });
+}
+
+void pack_codes(const Product& product, std::int64_t token, Format format, const std::uint8_t* codes) {
+  const Minifloat codec = codec_of(format);
+  pack_row<std::uint8_t>(product, token, codes,
+                         [codec](std::uint8_t code) { return codec.decode_any(code); });
+}
+
+/// Scales the sums of one panel, adds the bias and rounds them into y.
+void write_outputs(const Product& product, std::int64_t panel, std::int64_t first_token, std::int64_t tokens,
+                   const PanelSums* sums, float gain) {
+  visit(product.y.dtype, [&]<class T>(T) {
+    const std::int64_t first_row = panel * kPanelRows;
+    const std::int64_t rows = smaller(kPanelRows, product.weight.n - first_row);
+    const float* scale = product.weight.scale + first_row;
+    float bias[kPanelRows] = {};
+    if (product.bias != nullptr) {
+      for (std::int64_t row = 0; row < rows; ++row) bias[row] = widen(load<T>(product.bias, first_row + row));
+    }
+    void* const y = product.y.data;
+    for (std::int64_t token = 0; token < tokens; ++token) {
+      const std::int64_t start = ((first_token + token) * product.y.stride) + first_row;
+      const float x_scale =
+          product.x_scale != nullptr ? product.x_scale[(first_token + token) * product.x_scale_stride] : 1;
+      for (std::int64_t row = 0; row < rows; ++row) {
+        store(y, start + row, narrow<T>((sums[token][row] * gain * x_scale * scale[row]) + bias[row]));
+      }
+    }
+  });
+}
+
+/// The partial sums of kTokens tokens by kVectors vectors of rows, in registers.
+template <int kTokens, int kVectors>
+struct Tile {
+  HEMIBIT_HD void read(const PanelSums* from, std::int64_t row) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kTokens * kVectors; ++i) {
+      sums[i / kVectors][i % kVectors] = load<Floats>(from[i / kVectors] + row, i % kVectors);
+    }
+  }
+
+  HEMIBIT_HD void write(PanelSums* to, std::int64_t row) const {
+#pragma GCC unroll 32
+    for (int i = 0; i < kTokens * kVectors; ++i) {
+      store(to[i / kVectors] + row, i % kVectors, sums[i / kVectors][i % kVectors]);
+    }
+  }
+
+  Floats sums[kTokens][kVectors];
+};
+
+/// The widest tile of `tokens` tokens whose sums fit in `registers`.
+constexpr int tile_vectors(int tokens, int registers) {
+  int vectors = kPanelRows / kLanes;
+  while (vectors > 1 && vectors * tokens > registers) vectors /= 2;
+  return vectors;
+}
+
+/// Adds one block's products to `sums`, straight from its codes.
+template <int kTokens, class Decoder>
+HEMIBIT_HD void multiply_block(const Decoder& decoder, const std::uint8_t* block, const Operand* x,
+                               PanelSums* sums) {
+  constexpr int kVectors = tile_vectors(kTokens, kVectorRegisters / 2);  // the decoder needs the other half
+  Tile<kTokens, kVectors> tile;
+#pragma GCC unroll 1
+  for (std::int64_t row = 0; row < kPanelRows; row += kVectors * kLanes) {
+    tile.read(sums, row);
+#pragma GCC unroll 16
+    for (int pair = 0; pair < kBlockPairs; ++pair) {
+#pragma GCC unroll 8
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const Pair w = decoder.decode(block + ((row + (vector * kLanes)) * kLaneBytes), pair);
+#pragma GCC unroll 8
+        for (int i = 0; i < kStepsPerPair * kTokens; ++i) {
+          const int step = i / kTokens;
+          const int token = i % kTokens;
+          const Operand operand = x[(token * kSlabSteps) + step + (std::int64_t{pair} * kStepsPerPair)];
+          Floats& sum = tile.sums[token][vector];
+          sum = multiply_add(w.steps[step], broadcast(operand), sum);
+        }
+      }
+    }
+    tile.write(sums, row);
+  }
+}
+
+template <class Decoder, int kTokens = Decoder::kMaxGemvTokens>
+void gemv(const Product& product, std::int64_t first_panel, std::int64_t end_panel) {
+  if constexpr (kTokens > 1) {
+    if (product.y.rows < kTokens) return gemv<Decoder, kTokens - 1>(product, first_panel, end_panel);
+  }
+  const Decoder decoder(product.weight.format);
+  const std::int64_t blocks = count_blocks(product.weight.k);
+  const std::uint8_t* codes = product.weight.codes + (first_panel * blocks * Decoder::kBlockBytes);
+  for (std::int64_t panel = first_panel; panel < end_panel; ++panel) {
+    alignas(kVectorBytes) PanelSums sums[kTokens] = {};
+    for (std::int64_t block = 0; block < blocks; ++block, codes += Decoder::kBlockBytes) {
+      prefetch<Cache::kL1>(codes, kGemvPrefetchBytes, Decoder::kBlockBytes);
+      multiply_block<kTokens>(decoder, codes, packed_block(product, 0, block), sums);
+    }
+    write_outputs(product, panel, 0, kTokens, sums, decoder.gain());
+  }
+}
+
+/// Writes the operands of one block as [step][kPanelRows].
+template <class Decoder>
+HEMIBIT_HD void decode_block(const Decoder& decoder, const std::uint8_t* __restrict block,
+                             Operand (*__restrict out)[kPanelRows]) {
+#pragma GCC unroll 1
+  for (std::int64_t row = 0; row < kPanelRows; row += kLanes) {
+#pragma GCC unroll 16
+    for (int pair = 0; pair < kBlockPairs; ++pair) {
+      const Pair w = decoder.decode(block + (row * kLaneBytes), pair);
+      for (int step = 0; step < kStepsPerPair; ++step) {
+        store(out[(pair * kStepsPerPair) + step] + row, 0, w.steps[step]);
+      }
+    }
+  }
+}
+
+/// What a tile fetches while it multiplies, so that no later step waits for memory.
+struct Lookahead {
+  const Operand* x;           ///< the next tile's tokens
+  const std::uint8_t* codes;  ///< the end of this slab's codes
+  std::int64_t offset;        ///< where this tile's share of the next slab starts
+  std::int64_t bytes;         ///< the size of that share
+};
+
+/// Prefetches are issued once a round.
+constexpr std::int64_t kStepsPerRound = 4;
+constexpr std::int64_t kTileBytesPerStep = kMaxTileTokens * sizeof(Operand);
+
+/// Adds the products of a decoded slab and up to kTokens tokens to `sums`.
+template <int kTokens = kMaxTileTokens>
+[[gnu::noinline]] void multiply_slab(std::int64_t tokens, std::int64_t steps, const GemmScratch& scratch,
+                                     const Operand* x, PanelSums* sums, Lookahead ahead) {
+  if constexpr (kTokens > 1) {
+    if (tokens < kTokens) return multiply_slab<kTokens - 1>(tokens, steps, scratch, x, sums, ahead);
+  }
+  constexpr int kVectors = tile_vectors(kTokens, kVectorRegisters * 3 / 4);
+  constexpr std::int64_t kRounds = kPanelRows / (kVectors * kLanes) * kSlabSteps / kStepsPerRound;
+  const std::int64_t pace = ceil_div(ahead.bytes, kRounds);
+  Tile<kTokens, kVectors> tile;
+#pragma GCC unroll 1
+  for (std::int64_t row = 0; row < kPanelRows; row += kVectors * kLanes) {
+    tile.read(sums, row);
+#pragma GCC unroll 1
+    for (std::int64_t round = 0; round < steps; round += kStepsPerRound) {
+      prefetch<Cache::kL1>(ahead.x, round * kTileBytesPerStep, kStepsPerRound * kTileBytesPerStep);
+      prefetch<Cache::kL2>(ahead.codes, ahead.offset, pace);
+      ahead.offset += pace;
+#pragma GCC unroll 4
+      for (std::int64_t i = 0; i < kStepsPerRound; ++i) {
+        const std::int64_t step = round + i;
+#pragma GCC unroll 8
+        for (int token = 0; token < kTokens; ++token) {
+          const Operands operand = broadcast(x[(token * kSlabSteps) + step]);
+#pragma GCC unroll 16
+          for (int vector = 0; vector < kVectors; ++vector) {
+            Floats& sum = tile.sums[token][vector];
+            sum = multiply_add(load<Operands>(scratch.weights[step] + row, vector), operand, sum);
+          }
+        }
+      }
+    }
+    tile.write(sums, row);
+  }
+}
+
+template <class Decoder>
+void gemm(const Product& product, std::int64_t panel, std::int64_t first_token, std::int64_t tokens,
+          GemmScratch& scratch) {
+  const Decoder decoder(product.weight.format);
+  const std::int64_t blocks = count_blocks(product.weight.k);
+  const std::uint8_t* codes = product.weight.codes + (panel * blocks * Decoder::kBlockBytes);
+  const auto tiles = ceil_div<std::int64_t>(tokens, kMaxTileTokens);
+  const std::int64_t share = ceil_div(kBlocksPerSlab * Decoder::kBlockBytes, tiles);
+
+  std::memset(scratch.sums, 0, tokens * sizeof(PanelSums));
+  for (std::int64_t block = 0; block < blocks; block += kBlocksPerSlab) {
+    const std::int64_t steps = smaller(kSlabSteps, (blocks - block) * kStepsPerBlock);
+    for (std::int64_t step = 0; step < steps; step += kStepsPerBlock, codes += Decoder::kBlockBytes) {
+      decode_block(decoder, codes, scratch.weights + step);
+    }
+    const Operand* x = packed_block(product, first_token, block);
+    const std::int64_t next_block = block + kBlocksPerSlab < blocks ? block + kBlocksPerSlab : 0;
+    // Tiles are of even size, since one of few tokens cannot keep the multipliers busy.
+    for (std::int64_t tile = 0, token = 0; tile < tiles; ++tile) {
+      const std::int64_t count = (tokens / tiles) + (tile < tokens % tiles ? 1 : 0);
+      const Operand* next_x = tile + 1 < tiles ? x + ((token + count) * kSlabSteps)
+                                               : packed_block(product, first_token, next_block);
+      multiply_slab(count, steps, scratch, x + (token * kSlabSteps), scratch.sums + token,
+                    {next_x, codes, tile * share, share});
+      token += count;
+    }
+  }
+  write_outputs(product, panel, first_token, tokens, scratch.sums, decoder.gain());
+}
+
+template <class Decoder>
+LinearKernels kernels_with() {
+  LinearKernels kernels{
+      .target = HEMIBIT_CPU_TARGET_NAME,
+      .steps_per_block = kStepsPerBlock,
+      .max_gemv_tokens = Decoder::kMaxGemvTokens,
+      .pack = pack,
+      .pack_codes = pack_codes,
+      .gemv = nullptr,
+      .gemm = gemm<Decoder>,
+  };
+  if constexpr (Decoder::kMaxGemvTokens > 0) kernels.gemv = gemv<Decoder>;
+  return kernels;
+}
+
+/// The kernels for a format of kMinBits to 8 bits.
+template <template <int, bool> class Decoder, int kMinBits = 3>
+LinearKernels kernels_for(Format format) {
+  if constexpr (kMinBits < 8) {
+    if (codec_of(format).bits() > kMinBits) return kernels_for<Decoder, kMinBits + 1>(format);
+  } else if (format.family == Family::kFp8Sparse) {
+    return kernels_with<Decoder<8, true>>();
+  }
+  return kernels_with<Decoder<kMinBits, false>>();
+}
+
+}  // namespace
+
+LinearKernels linear_kernels(Format format, [[maybe_unused]] DType activations) {
+#ifdef __AVX512BF16__
+  if (activations != DType::kBFloat16) return avx512::linear_kernels(format, activations);
+#endif
+#ifdef __AVX512BW__
+  return kernels_for<TableDecoder>(format);
+#elif defined(__AVX2__)
+  // With as many exponent bits as float16, the top codes would read as infinity and NaN.
+  constexpr int kWide = float16_codec().ebits;
+  return format.ebits < kWide ? kernels_for<Float16Decoder>(format)
+                              : kernels_for<BFloat16Decoder, 1 + kWide>(format);
+#else
+  return kernels_for<BFloat16Decoder>(format);
+#endif
+}
+
+}  // namespace hemibit::cpu::HEMIBIT_CPU_TARGET

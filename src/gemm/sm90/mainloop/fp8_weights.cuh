@@ -1,0 +1,87 @@
+// The dense kinds of weights that FP8 tensor cores get: where a step's 128 columns come from, how each half
+// of them reaches the registers, and how that half is multiplied.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/fp8_order.hpp"
+#include "formats/fragments.cuh"
+#include "gemm/sm90/mainloop/operands.cuh"
+
+namespace hemibit::cuda::sm90 {
+
+/// Half a step is two wgmmas.
+template <class Code>
+struct DenseHalves {
+  static constexpr int kHalfRegisters = 8;
+
+  template <class TokenCode, int kWidth>
+  __device__ __forceinline__ static void multiply(float* sums, const std::uint32_t* half,
+                                                  std::uint32_t tokens, bool accumulate) {
+    wgmma<RegisterMma<Code, TokenCode, kWidth>>(sums, half, tokens, accumulate);
+    wgmma<RegisterMma<Code, TokenCode, kWidth>>(sums, half + 4, tokens + 2);
+  }
+};
+
+/// The CTA's row that this warp gives the instruction as its row i % 16.
+///
+/// The epilogue wants a thread's two rows to be neighbours. But rows 0, 2, .. 14 lie in only half of the
+/// swizzle's banks, so the upper half of a warp takes its odd row first.
+__device__ __forceinline__ int fragment_row(int i) {
+  return threadIdx.x / 32 * 16 + i % 8 * 2 + ((i / 8 ^ i / 4) & 1);
+}
+
+/// Row-major FP8.
+template <class Code>
+struct DenseRows : RowMajorWeights<kStepCols>, DenseHalves<Code> {
+  using Part = Codes;
+  static constexpr float kFactor = 1;
+  static constexpr bool kDecodes = false;
+  static constexpr bool kSwapsUpperRows = true;  // see fragment_row
+
+  class Fetcher {
+   public:
+    /// Lanes 8j .. 8j + 7 name the rows of register j: its thread's row j % 2, and 16 bytes j / 2 of the 32.
+    __device__ __forceinline__ Fetcher() {
+      const int lane = threadIdx.x % 32;
+      const int row = fragment_row(lane);
+      offset_ = opaque(row * kStepCols + (lane / 16 ^ row % 8) * 16);
+    }
+
+    __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
+      const std::uint32_t first = cute::cast_smem_ptr_to_uint(part) + offset_;
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        ldmatrix_x4(first ^ (64 * half + 32 * i), out + 4 * i);  // XOR, as the swizzle is
+    }
+
+   private:
+    int offset_;
+  };
+};
+
+/// e3m2 in tiles, widened exactly to e5m2. The tokens' columns must be in the order of formats/fp8_order.hpp.
+struct WidenedFp6 : DenseHalves<E5M2> {
+  using Part = std::uint32_t[kConsumers][kBandTileMultiple][tile_words(Fp6Widener::kBits)];
+  static constexpr float kFactor = 1 << Fp6Widener::kDeficit;
+  static constexpr bool kDecodes = true;
+  static constexpr bool kSwapsUpperRows = false;
+
+  TiledWeights<Fp6Widener::kBits> tiles;
+
+  __device__ __forceinline__ int load(Place place, int step, Part& target, std::uint64_t* barrier) const {
+    return tiles.load(place, step * kBandTileMultiple, target, barrier);
+  }
+
+  __device__ __forceinline__ void prefetch(Place place, int step) const { tiles.prefetch(place, step); }
+
+  struct Fetcher {
+    __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
+      std::uint32_t words[Fp6Widener::kBits];
+      load_words(part[threadIdx.x / kTileThreads][half], threadIdx.x % kTileThreads, words);
+      Fp6Widener::widen(words, out);
+    }
+  };
+};
+
+}  // namespace hemibit::cuda::sm90

@@ -1,0 +1,128 @@
+// How the producer fetches each kind of operand.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "formats/sparse.hpp"
+#include "formats/tiles.hpp"
+#include "gemm/sm90/gemm_kernel.cuh"
+#include "gemm/sm90/ptx.cuh"
+#include "gemm/sm90/tensor_map.hpp"
+
+namespace hemibit::cuda::sm90 {
+
+/// Enough to saturate memory. Deeper queues let some SMs get far ahead, and the rest then finish late.
+inline constexpr int kWeightBytesInFlight = 84 * 1024;
+
+/// Weights that one token tile reads once should not push anything else out of L2.
+inline CacheHint weight_hint(const Schedule& schedule) {
+  return schedule.token_tiles * schedule.abreast == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+}
+
+/// The box of a row-major operand that begins at `first_row`, or the last one if none does.
+template <int kShare>
+struct Box {
+  __device__ __forceinline__ Box(const BoxMaps& maps, int first_row)
+      : map(first_row < maps.last_row ? &maps.whole : &maps.last),
+        row(min(first_row, maps.last_row)),
+        share(first_row < maps.last_row ? kShare : maps.last_share) {}
+
+  const CUtensorMap* map;
+  int row;
+  int share;
+};
+
+/// The tokens, 128 bytes of each at a time. In a cluster each CTA fetches its share of them for all.
+template <TileShape kTile>
+struct Tokens {
+  static constexpr BoxShape kBox{.rows = kTile.tokens, .shares = kTile.cluster};
+
+  BoxMaps maps;
+
+  /// Here and in the weights, `load` returns the bytes that will arrive.
+  __device__ __forceinline__ int load(Place place, int col, void* target, std::uint64_t* barrier) const {
+    constexpr auto kHint = static_cast<std::uint64_t>(CacheHint::EVICT_NORMAL);
+    const auto box = box_at(place);
+    if constexpr (kTile.cluster > 1) {
+      const int offset = place.rank * box.share;
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(box.map, barrier, (1 << kTile.cluster) - 1, kHint,
+                                             static_cast<std::byte*>(target) + offset * kBox.bytes, col,
+                                             box.row + offset);
+    } else {
+      cute::SM90_TMA_LOAD_2D::copy(box.map, barrier, kHint, target, col, box.row);
+    }
+    return box.share * kTile.cluster * kBox.bytes;
+  }
+
+  __device__ __forceinline__ void prefetch_map(Place place) const {
+    cute::prefetch_tma_descriptor(box_at(place).map);
+  }
+
+ private:
+  __device__ __forceinline__ Box<kTile.tokens / kTile.cluster> box_at(Place place) const {
+    return {maps, place.token};
+  }
+};
+
+/// Row-major weights, kBytes of each row a step.
+template <int kBytes>
+struct RowMajorWeights {
+  /// HiddenEpilogue compares the rows of a group, so a group is whole.
+  static constexpr BoxShape kBox{.rows = kCtaRows, .bytes = kBytes, .row_multiple = kGroupCols};
+  using Codes = std::uint8_t[kCtaRows][kBytes];  // swizzled
+
+  BoxMaps maps;
+  CacheHint hint;
+
+  __device__ __forceinline__ int load(Place place, int step, Codes& target, std::uint64_t* barrier) const {
+    const Box<kCtaRows> box(maps, place.band * kTileRows);
+    cute::SM90_TMA_LOAD_2D::copy(box.map, barrier, static_cast<std::uint64_t>(hint), target, step * kBytes,
+                                 box.row);
+    return box.share * kBytes;
+  }
+
+  __device__ __forceinline__ void prefetch(Place place, int step) const {
+    const Box<kCtaRows> box(maps, place.band * kTileRows);
+    cp_async_bulk_prefetch_tensor_l2(box.map, step * kBytes, box.row, hint);
+  }
+};
+
+/// Weights in tiles (formats/tiles.hpp), which are contiguous and need no tensor map.
+template <int kBits>
+struct TiledWeights {
+  static constexpr int kTileWords = tile_words(kBits);
+
+  const std::uint32_t* words;
+  TileGrid grid;
+  CacheHint hint;
+
+  template <int kTiles>
+  __device__ __forceinline__ int load(Place place, int tile,
+                                      std::uint32_t (&target)[kConsumers][kTiles][kTileWords],
+                                      std::uint64_t* barrier) const {
+#pragma unroll
+    for (int band = 0; band < kConsumers; ++band) {
+      cp_async_bulk(target[band], at(place.band + band, tile), sizeof(target[0]), barrier, hint);
+    }
+    return sizeof(target);
+  }
+
+  __device__ __forceinline__ void prefetch(Place place, int step) const {
+#pragma unroll
+    for (int band = 0; band < kConsumers; ++band) {
+      cp_async_bulk_prefetch_l2(at(place.band + band, step * kBandTileMultiple),
+                                kBandTileMultiple * kTileWords * 4, hint);
+    }
+  }
+
+ private:
+  /// Bands past the last one repeat it; the epilogue drops their sums.
+  __device__ __forceinline__ const std::uint32_t* at(int band, int tile) const {
+    const std::int64_t first = std::int64_t{min(band, grid.bands - 1)} * grid.band_tiles;
+    return words + (first + tile) * kTileWords;
+  }
+};
+
+}  // namespace hemibit::cuda::sm90

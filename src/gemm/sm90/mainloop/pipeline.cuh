@@ -1,0 +1,114 @@
+// The ring of shared-memory stages between a CTA's producer and its consumers.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "gemm/sm90/ptx.cuh"
+#include "gemm/sm90/tile.hpp"
+
+namespace hemibit::cuda::sm90 {
+
+/// A CTA can have 227 KiB of shared memory, and the skeleton takes one.
+inline constexpr int kMaxSharedBytes = 226 * 1024;
+
+/// One lane frees a stage for its warp. compute-sanitizer's racecheck does not carry the order of the other
+/// lanes' loads over to the next bulk copy, so in a build for it every lane does.
+inline constexpr bool kEveryLaneReleases = HEMIBIT_RACECHECK;
+
+/// As many stages as fit beside kSpareBytes, up to kMaxStages. In a cluster a stage is filled by all its
+/// CTAs, so it is empty once the consumers of all of them are done with it.
+template <class Contents, int kMaxStages, int kCluster, int kSpareBytes = 0>
+class Ring {
+  using Full = cutlass::arch::ClusterTransactionBarrier;
+  using Empty = cutlass::arch::ClusterBarrier;
+
+ public:
+  using Stage = Contents;
+  static constexpr int kStages = std::min<int>(
+      kMaxStages, (kMaxSharedBytes - kSpareBytes) / (sizeof(Stage) + sizeof(Full) + sizeof(Empty)));
+  static_assert(kStages >= 3, "a consumer holds two stages at times, and the producer needs a third");
+
+  struct Storage {
+    Stage stages[kStages];
+    Full full[kStages];
+    Empty empty[kStages];
+  };
+
+  /// For one thread, before the cluster synchronises.
+  __device__ static void initialise(Storage& storage) {
+    for (int i = 0; i < kStages; ++i) {
+      storage.full[i].init(1);
+      storage.empty[i].init(kConsumerWarps * kCluster * (kEveryLaneReleases ? 32 : 1));
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+
+  __device__ explicit Ring(Storage& storage) : storage_(&storage) {}
+
+  /// Producer: waits for the next stage to be empty, and calls `load(stage, barrier)`. That starts loads
+  /// which report to the barrier, and returns the bytes that the stage will get from all of the cluster.
+  template <class Load>
+  __device__ __forceinline__ void fill(Load load) {
+    const int index = wait_until_empty();
+    Full& full = storage_->full[index];
+    full.arrive_and_expect_tx(load(storage_->stages[index], reinterpret_cast<std::uint64_t*>(&full)));
+  }
+
+  /// Producer: keeps this CTA's barriers alive until the rest of the cluster has arrived on them.
+  __device__ __forceinline__ void drain() {
+    if constexpr (kCluster > 1) {
+      for (int i = 0; i < kStages; ++i) wait_until_empty();
+    }
+  }
+
+  /// Consumer: before a loop, so that stage addresses and descriptors are computed once for a warp.
+  __device__ __forceinline__ void make_uniform() {
+    storage_ =
+        static_cast<Storage*>(__cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(storage_))));
+    index_ = uniform(index_);
+    phase_ = uniform(phase_);
+  }
+
+  /// Consumer: waits for the next stage to be full.
+  __device__ __forceinline__ const Stage& take() {
+    storage_->full[index_].wait(phase_);
+    return storage_->stages[advance()];
+  }
+
+  /// Consumer: frees the stage that was taken `age` takes ago, the latest being 1.
+  __device__ __forceinline__ void release(int age) {
+    const Empty& empty = storage_->empty[index_ >= age ? index_ - age : index_ - age + kStages];
+    __syncwarp();
+    if constexpr (kEveryLaneReleases) {
+      empty.arrive();
+      for (int other = 1; other < kCluster; ++other) empty.arrive(cute::block_rank_in_cluster() ^ other);
+    } else if constexpr (kCluster > 1) {
+      const unsigned lane = threadIdx.x % 32;
+      empty.arrive(lane, lane < kCluster);
+    } else if (cute::elect_one_sync()) {
+      empty.arrive();
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int wait_until_empty() {
+    storage_->empty[index_].wait(phase_ ^ 1);  // the opposite parity, as all stages start out empty
+    return advance();
+  }
+
+  __device__ __forceinline__ int advance() {
+    const int index = index_;
+    if (++index_ == kStages) {
+      index_ = 0;
+      phase_ ^= 1;
+    }
+    return index;
+  }
+
+  Storage* storage_;
+  int index_ = 0;
+  std::uint32_t phase_ = 0;
+};
+
+}  // namespace hemibit::cuda::sm90

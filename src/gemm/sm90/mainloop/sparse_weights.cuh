@@ -1,0 +1,111 @@
+// Sparse weights or activations as the A operand of the FP8 mainloop, beside those of fp8_weights.cuh.
+//
+// A step's 128 columns are 64 codes and 16 bytes of metadata a row, and each half of it is one wgmma.sp. The
+// instruction's A registers hold the kept codes as a dense one holds 32 columns. Its metadata register, for
+// lane 4g + t, holds the nibbles of the warp's row g + 8 (t % 2) from column 32 (t / 2) on.
+#pragma once
+
+#include <cute/arch/mma_sm90_gmma_sparse.hpp>
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "formats/sparse.hpp"
+#include "gemm/sm90/mainloop/fp8_weights.cuh"
+
+namespace hemibit::cuda::sm90 {
+
+/// The wgmma of 64 sparse rows by kWidth columns, 64 deep, whose A operand comes from registers.
+template <class A, class B, int kWidth>
+struct SparseMma;
+
+#define HEMIBIT_MMA(A, B, width) \
+  template <>                    \
+  struct SparseMma<A, B, width> : cute::SM90::GMMA::SPARSE::GMMA_64x##width##x64_F32##A##B##_RS_TN<> {};
+#define HEMIBIT_MMAS(width)      \
+  HEMIBIT_MMA(E4M3, E4M3, width) \
+  HEMIBIT_MMA(E4M3, E5M2, width)
+HEMIBIT_FOR_EACH_WIDTH(HEMIBIT_MMAS)
+#undef HEMIBIT_MMAS
+#undef HEMIBIT_MMA
+
+template <class Code>
+struct SparseRows {
+  static constexpr float kFactor = 1;
+  static constexpr bool kDecodes = false;
+  static constexpr bool kSwapsUpperRows = true;  // the 64-byte swizzle needs it as the 128-byte one does
+  static constexpr int kHalfRegisters = 5;       // four of codes, and the metadata
+  static constexpr int kRowBytes = kStepCols / 2;
+  using Kept = RowMajorWeights<kRowBytes>;
+
+  struct Part {
+    Kept::Codes codes;
+    std::uint32_t meta[kCtaRows][SparseGrid::kRowBytes / 4];
+  };
+
+  Kept kept;
+  const std::uint8_t* meta;
+  std::int64_t meta_stride;
+  int bands;
+
+  __device__ __forceinline__ int load(Place place, int step, Part& target, std::uint64_t* barrier) const {
+    const int bytes = kept.load(place, step, target.codes, barrier);
+#pragma unroll
+    for (int band = 0; band < kConsumers; ++band) {
+      cp_async_bulk(target.meta[band * kTileRows], meta_at(place.band + band, step), kBandBytes, barrier,
+                    kept.hint);
+    }
+    return bytes + sizeof(target.meta);
+  }
+
+  __device__ __forceinline__ void prefetch(Place place, int step) const {
+    kept.prefetch(place, step);
+#pragma unroll
+    for (int band = 0; band < kConsumers; ++band)
+      cp_async_bulk_prefetch_l2(meta_at(place.band + band, step), kBandBytes, kept.hint);
+  }
+
+  class Fetcher {
+   public:
+    __device__ __forceinline__ Fetcher() {
+      const int lane = threadIdx.x % 32;
+      const int row = fragment_row(lane);
+      codes_ = opaque(row * kRowBytes + (lane / 16 ^ row / 2 % 4) * 16);  // as the swizzle has it
+      meta_ = opaque(fragment_row(lane / 4 + lane % 2 * 8) * SparseGrid::kRowBytes + lane % 4 / 2 * 4);
+    }
+
+    __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
+      ldmatrix_x4((cute::cast_smem_ptr_to_uint(part.codes) + codes_) ^ (32 * half), out);
+      // Metadata can come from anywhere, and its padding from nowhere.
+      const auto* const words = reinterpret_cast<const std::byte*>(part.meta) + meta_;
+      out[4] = defined_nibbles(reinterpret_cast<const std::uint32_t*>(words)[2 * half]);
+    }
+
+   private:
+    int codes_;
+    int meta_;
+  };
+
+  template <class TokenCode, int kWidth>
+  __device__ __forceinline__ static void multiply(float* sums, const std::uint32_t* half,
+                                                  std::uint32_t tokens, bool accumulate) {
+    [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+      using cute::SM90::GMMA::ScaleOut;
+      SparseMma<Code, TokenCode, kWidth>::fma(half[0], half[1], half[2], half[3], swizzled(tokens),
+                                              sums[kIndex]..., half[4],
+                                              accumulate ? ScaleOut::One : ScaleOut::Zero);
+    }(std::make_index_sequence<kWidth / 2>{});
+  }
+
+ private:
+  static constexpr int kBandBytes = kTileRows * SparseGrid::kRowBytes;
+  static_assert(kTileRows == SparseGrid::kRowMultiple, "a band's metadata must be whole");
+
+  /// Bands past the last one repeat it; the epilogue drops their sums.
+  __device__ __forceinline__ const std::uint8_t* meta_at(int band, int step) const {
+    return meta + step * meta_stride + std::int64_t{min(band, bands - 1)} * kBandBytes;
+  }
+};
+
+}  // namespace hemibit::cuda::sm90

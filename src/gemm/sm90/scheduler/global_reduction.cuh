@@ -1,0 +1,147 @@
+// Deterministic split-K: partial sums pass through the caller's scratch memory, from warp to like warp, and
+// are added in the order of their slots.
+//
+// The scratch starts out with unknown contents, and clearing it would cost a launch. So sums are announced by
+// writing a random 64-bit ticket, new for each launch. The reader erases it, which lets a graph replay the
+// same launch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "gemm/sm90/ptx.cuh"
+#include "gemm/sm90/tile.hpp"
+
+namespace hemibit::cuda::sm90 {
+
+/// Adds the float4 `load(i)` to sums 4i .. 4i + 3, for the whole warp.
+template <int kCount, class Load>
+__device__ __forceinline__ void add_vectors(float* sums, Load load) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    if (kCount > 64 && i > 0 && i % 32 == 0) __syncwarp();  // or the loads take every register
+    const float4 part = load(i / 4);
+    sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
+  }
+}
+
+/// The scratch memory as a consumer thread sees it: 16-byte entries, a row of 32 for each of a warp's
+/// accesses. `cta` is where this CTA's part of slot 0 lies.
+template <TileShape kTile, class Entry>
+class Slots {
+ public:
+  __device__ Slots(const Scratch& scratch, int cta, int position)
+      : first_(reinterpret_cast<Entry*>(scratch.slots +
+                                        (cta * kConsumerWarps + threadIdx.x / 32) * kTile.slot_bytes()) +
+               position) {}
+
+  __device__ Entry* of(int slot) const { return first_ + std::ptrdiff_t{slot} * kSlotStride; }
+
+  static constexpr int kSlotStride = kTile.cluster * kConsumerWarps * kTile.slot_bytes() / sizeof(Entry);
+
+ private:
+  Entry* first_;
+};
+
+/// For narrow tiles, where latency is all. A packet holds two sums and the ticket, and is written and read
+/// whole: so it needs no fence, and the read that finds it also delivers it.
+template <TileShape kTile>
+class PacketExchange {
+  static constexpr int kPackets = kTile.sums() / 2;
+  static constexpr int kPeersAtOnce = kPackets <= 2 ? 4 : 3;
+
+ public:
+  /// Lanes that hold only tokens past the last stay out, and those that remain are neighbours in memory.
+  __device__ PacketExchange(const Scratch& scratch, int cta, int tokens)
+      : slots_(scratch, cta, threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4),
+        ticket_(scratch.ticket),
+        active_(threadIdx.x % 4 * 2 < tokens) {}
+
+  __device__ __forceinline__ void hand_over(int slot, const float (&sums)[kTile.sums()]) const {
+    if (!active_) return;
+#pragma unroll
+    for (int i = 0; i < kPackets; ++i)
+      st_relaxed(slots_.of(slot) + 32 * i, {sums[2 * i], sums[2 * i + 1], ticket_});
+  }
+
+  __device__ __forceinline__ void collect(int first_peer, int end_peer, float (&sums)[kTile.sums()]) const {
+#pragma unroll 1
+    for (int first = first_peer; active_ && first < end_peer; first += kPeersAtOnce) {
+      Packet* const source = slots_.of(first);
+      const auto at = [&](int i) { return source + i / kPackets * slots_.kSlotStride + i % kPackets * 32; };
+      const auto exists = [&](int i) { return i / kPackets < end_peer - first; };
+      Packet packets[kPeersAtOnce * kPackets];
+#pragma unroll
+      for (Packet& packet : packets) packet = {0, 0, ticket_};
+      for (std::uint64_t missing = 1; missing != 0;) {
+#pragma unroll
+        for (int i = 0; i < kPeersAtOnce * kPackets; ++i) ld_relaxed_if(exists(i), at(i), packets[i]);
+        missing = 0;
+#pragma unroll
+        for (const Packet& packet : packets) missing |= packet.ticket ^ ticket_;
+      }
+#pragma unroll
+      for (int i = 0; i < kPeersAtOnce * kPackets; ++i) {
+        sums[i % kPackets * 2] += packets[i].first;
+        sums[i % kPackets * 2 + 1] += packets[i].second;
+        if (exists(i)) at(i)->ticket = 0;
+      }
+    }
+    __syncwarp();
+  }
+
+ private:
+  Slots<kTile, Packet> slots_;
+  std::uint64_t ticket_;
+  bool active_;
+};
+
+/// For wide tiles, where bytes count: a warp writes its sums, and then one ticket after them.
+template <TileShape kTile>
+class FlagExchange {
+  static constexpr int kVectors = kTile.sums() / 4;
+
+ public:
+  __device__ FlagExchange(const Scratch& scratch, int cta, int /*tokens*/) : scratch_(scratch), cta_(cta) {}
+
+  __device__ __forceinline__ void hand_over(int slot, const float (&sums)[kTile.sums()]) const {
+    float4* const target = vectors(slot) + lane();
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      __stcg(target + 32 * i, make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]));
+    }
+    __syncwarp();
+    if (lane() == 0) st_release(flag(slot), scratch_.ticket);
+  }
+
+  __device__ __forceinline__ void collect(int first_peer, int end_peer, float (&sums)[kTile.sums()]) const {
+    for (int peer = first_peer + lane(); peer < end_peer; peer += 32) {
+      while (ld_acquire(flag(peer)) != scratch_.ticket) {
+      }
+      *flag(peer) = 0;
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int peer = first_peer; peer < end_peer; ++peer) {
+      const float4* const source = vectors(peer) + lane();
+      add_vectors<kTile.sums()>(sums, [&](int i) { return __ldcg(source + 32 * i); });
+    }
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ float4* vectors(int slot) const { return Slots<kTile, float4>(scratch_, cta_, 0).of(slot); }
+  __device__ std::uint64_t* flag(int slot) const {
+    return reinterpret_cast<std::uint64_t*>(vectors(slot) + 32 * kVectors);
+  }
+
+  const Scratch& scratch_;
+  int cta_;
+};
+
+/// hand_over(slot, sums) publishes sums; collect(first, end, sums) adds those of [first, end).
+template <TileShape kTile>
+using PartialSums = std::conditional_t<kTile.sends_packets(), PacketExchange<kTile>, FlagExchange<kTile>>;
+
+}  // namespace hemibit::cuda::sm90

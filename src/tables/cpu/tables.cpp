@@ -1,0 +1,101 @@
+// Divides the table and HFP8 calls among threads.
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+
+#include "runtime/cpu/parallel.hpp"
+#include "runtime/cpu/targets.hpp"
+#include "tables/backend.hpp"
+#include "tables/row_codecs.hpp"
+
+namespace hemibit::cpu {
+namespace {
+
+/// A row's scale and bias cost about as much as this many elements.
+constexpr std::int64_t kRowCost = 16;
+
+/// Quantizing an element costs about as much as decoding this many.
+constexpr std::int64_t kQuantizeCost = 2;
+
+TableKernels kernels() { return active_target().table_kernels(); }
+
+/// Decoding waits for its stores, so wide vectors gain it little, and the processors that have AVX-512
+/// without bfloat16 (Skylake to Ice Lake) take microseconds to wake them. A limit of kAvx512 insists on them.
+TableKernels decoding_kernels([[maybe_unused]] std::int64_t elements) {
+#ifdef HEMIBIT_CPU_X86
+  constexpr std::int64_t kMostShortElements = std::int64_t{1} << 18;
+  if (elements <= kMostShortElements && best_cpu_kernels() == CpuKernels::kAvx512 &&
+      kernel_limits().cpu > CpuKernels::kAvx512) {
+    return avx2::table_kernels();
+  }
+#endif
+  return kernels();
+}
+
+/// Runs `kernel(arguments..., range)` over `count` items that each cost as much as decoding `elements`.
+template <class Kernel, class... Arguments>
+void share(const Context& context, std::int64_t count, std::int64_t elements, Kernel kernel,
+           const Arguments&... arguments) {
+  for_shares(context, useful_threads(context, count * elements, kElementsPerThread), count,
+             [&](std::int64_t begin, std::int64_t end) { kernel(arguments..., Range{begin, end}); });
+}
+
+}  // namespace
+
+void quantize_table(const Context& context, ConstMatrix x, Table table) {
+  if (x.cols > 0) {
+    share(context, x.rows, kQuantizeCost * (x.cols + kRowCost), kernels().quantize, x, table);
+    return;
+  }
+  const std::int64_t bytes = packed_row_bytes(table.format.codec, 0);
+  for (std::int64_t row = 0; row < x.rows; ++row) std::memset(table.data + (row * table.stride), 0, bytes);
+}
+
+void dequantize_table(const Context& context, ConstTable table, Indices indices, Matrix out) {
+  share(context, out.rows, out.cols + kRowCost, decoding_kernels(out.rows * out.cols).dequantize, table,
+        indices, out);
+}
+
+void table_errors(const Context& context, ConstMatrix x, ConstTable table, RowError* errors) {
+  share(context, x.rows, kQuantizeCost * (x.cols + kRowCost), kernels().measure, x, table, errors);
+}
+
+void dequantize_mixed(const Context& context, const MixedTable& table, Matrix out) {
+  share(context, table.rows, table.bytes, kernels().dequantize_mixed, table, out);
+}
+
+void embedding_bag(const Context& context, ConstTable table, const Bags& bags, Matrix out) {
+  // Bags differ in length, so threads get even shares of the rows that are read or written.
+  const auto first_bag = [&](std::int64_t rows) {
+    Range search{0, out.rows};
+    while (search.begin < search.end) {
+      const std::int64_t bag = (search.begin + search.end) / 2;
+      search = bag_start(bags, bag) + bag < rows ? Range{bag + 1, search.end} : Range{search.begin, bag};
+    }
+    return search.begin;
+  };
+  const auto pool = kernels().pool;
+  share(context, bags.indices.count + out.rows, table.cols + kRowCost,
+        [&](Range rows) { pool(table, bags, out, {first_bag(rows.begin), first_bag(rows.end)}); });
+}
+
+bool are_valid(const Context& context, Indices indices, std::int64_t limit, bool sorted) {
+  std::atomic<bool> valid = true;
+  share(context, indices.count, 1, [&](Range part) {
+    if (!kernels().are_valid(indices, limit, sorted, part)) valid = false;
+  });
+  return valid;
+}
+
+void encode_hfp8(const Context& context, Hfp8Codec codec, const void* x, DType dtype, std::int64_t count,
+                 std::uint8_t* codes) {
+  share(context, count, kQuantizeCost, kernels().encode_hfp8, codec, x, dtype, codes);
+}
+
+void decode_hfp8(const Context& context, Hfp8Codec codec, const std::uint8_t* codes, std::int64_t count,
+                 void* out, DType dtype) {
+  share(context, count, 1, decoding_kernels(count).decode_hfp8, codec, codes, out, dtype);
+}
+
+}  // namespace hemibit::cpu

@@ -1,0 +1,128 @@
+// Packing the rows of a table, and measuring what that lost.
+#include <cstdint>
+
+#include "tables/backend.hpp"
+#include "tables/cuda/row_groups.cuh"
+
+namespace hemibit::cuda {
+namespace tables {
+namespace {
+
+/// The minimum and the maximum, but NaN if either operand is.
+__device__ __forceinline__ float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ __forceinline__ float max_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+template <bool kAligned, class Codec, class T>
+__device__ __forceinline__ void quantize_row(const Codec& codec, const RowGroups& groups, const Walk& walk,
+                                             const RowLayout& layout, const T* x, std::uint8_t* packed) {
+  using P = Piece<Codec::kBits, kAligned>;
+  using Range = Array<float, 2>;
+  const auto load = [&](std::uint32_t piece) { return P::load(x, piece); };
+  const auto join = [](Range a, Range b) {
+    return Range{min_nan(a.at[0], b.at[0]), max_nan(a.at[1], b.at[1])};
+  };
+  Range range{float_of(kFloatInfinityBits), -float_of(kFloatInfinityBits)};
+  walk(load, [&](std::uint32_t, const auto& elements) {
+#pragma unroll
+    for (const T element : elements.at) range = join(range, {widen(element), widen(element)});
+  });
+  range = groups.reduce(range, join);
+  if (groups.row() >= groups.rows) return;
+
+  using Scale = Codec::Scale;
+  const auto to_scale = [](float value) { return widen(narrow<Scale>(value)); };
+  const auto fit = groups.pieces > 0 ? codec.fit(range.at[0], range.at[1], to_scale) : RowFit<float>{};
+  RowScales stored{fit.scale, fit.bias};
+  std::uint32_t code_mask = 0xFF;
+  if (const float largest = max_nan(-range.at[0], range.at[1]); !(largest <= kLargestOrdinary)) {
+    stored = checked_scales(codec, stored, is_finite(largest));
+    if (!is_finite(stored.scale)) code_mask = 0;
+  }
+  std::uint8_t* codes = packed + layout.codes;
+  walk(load, [&](std::uint32_t piece, const auto& elements) {
+    P::store_codes(codes, piece, elements,
+                   [&](float value) { return codec.encode(value, fit.bias, fit.gain) & code_mask; });
+  });
+  if (walk.lane != 0) return;
+  store_aligned<P::kCodeBytes>(packed + layout.scales,
+                               Array<Scale, 2>{narrow<Scale>(stored.scale), narrow<Scale>(stored.bias)});
+  if constexpr (std::is_same_v<Codec, Fp8Rows> && !kAligned) {
+    for (std::uint32_t padding = walk.pieces; padding % 4 != 0; ++padding) codes[padding] = 0;
+  }
+}
+
+/// Rows that stay in device memory are read twice, the second time from cache.
+template <bool kAligned, class Codec, class T>
+__global__ void __launch_bounds__(kThreads)
+    quantize_kernel(Codec codec, RowPlan plan, RowLayout layout, ConstMatrix x, Table table) {
+  wait_for_turn();
+  const auto convert = [&](const Walk& walk, const void* in, std::uint8_t* out) {
+    quantize_row<kAligned>(codec, plan.groups, walk, layout, static_cast<const T*>(in), out);
+  };
+  if (plan.shared_bytes > 0)
+    return convert_in_shared(plan, x.data, x.cols * sizeof(T), table.data, layout.bytes, convert);
+  const std::int64_t row = plan.groups.row();
+  convert(plan.groups.walk(), static_cast<const T*>(x.data) + row * x.stride,
+          table.data + row * table.stride);
+}
+
+template <class Codec, class T>
+__global__ void __launch_bounds__(kThreads) errors_kernel(Codec codec, RowGroups groups, RowLayout layout,
+                                                          ConstMatrix x, ConstTable table, RowError* errors) {
+  wait_for_turn();
+  using P = Piece<Codec::kBits, false>;
+  using Sums = Array<double, 2>;
+  const auto add = [](Sums a, Sums b) { return Sums{a.at[0] + b.at[0], a.at[1] + b.at[1]}; };
+  const std::int64_t row = min(groups.row(), groups.rows - 1);
+  const std::uint8_t* packed = table.data + row * table.stride;
+  const RowScales scales = P::template load_scales<typename Codec::Scale>(packed + layout.scales);
+  Sums sums{};
+  groups.walk()(
+      [&](std::uint32_t piece) { return P::load(static_cast<const T*>(x.data) + row * x.stride, piece); },
+      [&](std::uint32_t piece, const auto& elements) {
+        const auto decoded = P::decode(codec, P::load_codes(packed + layout.codes, piece), scales);
+#pragma unroll
+        for (int i = 0; i < P::kCount; ++i) {
+          const double exact = widen(elements.at[i]);
+          const double error = exact - decoded.at[i];
+          sums = add(sums, {error * error, exact * exact});
+        }
+      });
+  sums = groups.reduce(sums, add);
+  if (groups.lane() == 0 && groups.row() < groups.rows) errors[row] = {sums.at[0], sums.at[1]};
+}
+
+}  // namespace
+}  // namespace tables
+
+void quantize_table(const Context& context, ConstMatrix x, Table table) {
+  using namespace tables;
+  visit(table.format.codec, x.dtype, [&]<class Codec, class T>(Codec codec, T) {
+    visit_flag(has_aligned_pieces<Codec>(table, x), [&]<bool kAligned>(std::bool_constant<kAligned>) {
+      constexpr int kCount = Piece<Codec::kBits, kAligned>::kCount;
+      const RowLayout layout = row_layout<Codec>(table);
+      const RowPlan plan =
+          plan_rows(x.rows, x.cols / kCount, kCount * sizeof(T), side_of(x), {layout.bytes, table.stride});
+      launch_blocks(context, quantize_kernel<kAligned, Codec, T>, plan.groups.blocks(), plan.shared_bytes,
+                    codec, plan, layout, x, table);
+    });
+  });
+}
+
+void table_errors(const Context& context, ConstMatrix x, ConstTable table, RowError* errors) {
+  using namespace tables;
+  visit(table.format.codec, x.dtype, [&]<class Codec, class T>(Codec codec, T) {
+    const RowGroups groups = direct_groups(x.rows, x.cols / Piece<Codec::kBits, false>::kCount);
+    launch_blocks(context, errors_kernel<Codec, T>, groups.blocks(), 0, codec, groups,
+                  row_layout<Codec>(table), x, table, errors);
+  });
+}
+
+}  // namespace hemibit::cuda
