@@ -206,9 +206,9 @@ bool sweep(const Context& context, const std::string& name, const ColdWeights& w
 
     const Schedule& schedule = candidate.choice.schedule;
     std::cout << name << ',' << first.n << ',' << first.k << ',' << m << ',' << name_of(candidate.choice)
-              << ',' << schedule.workers << ',' << schedule.split_tiles << ',' << schedule.sharers << ','
-              << schedule.abreast << ',' << schedule.helped_steps << ',' << candidate.microseconds << ','
-              << time << ',' << distance << '\n'
+              << ',' << schedule.workers << ',' << schedule.split_tiles << ',' << schedule.cluster_splits
+              << ',' << schedule.worker_width << ',' << schedule.helped_k_blocks << ','
+              << candidate.microseconds << ',' << time << ',' << distance << '\n'
               << std::flush;
   }
   return agree;

@@ -20,7 +20,7 @@ HEMIBIT_HD constexpr int tiled_column(int position) {
 struct Fp6Widener {
   using Decoder = PlacedDecoder<kFp6.ebits, kFp6.mbits, Float16>;
   static constexpr int kBits = Decoder::kBits;
-  static constexpr int kDeficit = Decoder::kDeficit;
+  static constexpr int kExponentOffset = Decoder::kExponentOffset;
   static_assert(Decoder::kPlan.second_rotation == 8, "each byte of a gathered word must be one code");
 
   /// Register 2j + r of `quads` holds the thread's row r in columns 16j .. 16j + 15.

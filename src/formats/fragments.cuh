@@ -47,21 +47,22 @@ __device__ __forceinline__ std::uint32_t narrow_pair(float low, float high) {
   return pair;
 }
 
-/// Placed values as the tensor cores take them. Products of float16 fit float32 even when they are 2^kDeficit
-/// too small, so the accumulator makes up for that. Those of bfloat16 would underflow, and cannot wait.
+/// Placed values as the tensor cores take them. Products of float16 fit float32 even when they are
+/// 2^kExponentOffset too small, so the accumulator makes up for that. Those of bfloat16 would underflow, and
+/// cannot wait.
 template <class Decoder>
 struct PlacedFragments {
   static constexpr bool kDeferred = std::is_same_v<typename Decoder::Target, Float16>;
 
   /// What the accumulator must be multiplied by, before the row's scale.
-  static constexpr float kFactor = kDeferred ? 1 << (kDeferred ? Decoder::kDeficit : 0) : 1;
+  static constexpr float kFactor = kDeferred ? 1 << (kDeferred ? Decoder::kExponentOffset : 0) : 1;
 
   __device__ __forceinline__ static void decode(const std::uint32_t (&words)[Decoder::kBits],
                                                 std::uint32_t (&pairs)[kThreadPairs]) {
     Decoder::place(words, pairs);
     if constexpr (!kDeferred) {
       constexpr std::uint32_t kPower =
-          ((BFloat16::kBias + Decoder::kDeficit) << BFloat16::kMantissaBits) * 0x10001U;
+          ((BFloat16::kBias + Decoder::kExponentOffset) << BFloat16::kMantissaBits) * 0x10001U;
       constexpr std::uint32_t kMinusZero = 0x80008000;  // sm_80 has no packed multiply without an add
 #pragma unroll
       for (std::uint32_t& pair : pairs) {

@@ -190,13 +190,13 @@ struct HiddenGroup {
         high(last_two),
         nibble(two_largest(low << 16, low & 0xFFFF0000, high << 16, high & 0xFFFF0000)) {}
 
-  [[nodiscard]] HEMIBIT_HD std::uint32_t survivors() const {
+  [[nodiscard]] HEMIBIT_HD std::uint32_t kept_values() const {
     return permute_bytes(low, high, 0x1010 + (0x22 * (nibble & 3)) + (0x2200 * (nibble >> 2)));
   }
 
-  /// All four, with the losers zeroed.
+  /// All four, with the dropped values zeroed.
   [[nodiscard]] HEMIBIT_HD std::uint64_t masked() const {
-    const std::uint64_t kept = survivors();
+    const std::uint64_t kept = kept_values();
     return ((kept & 0xFFFF) << (16 * (nibble & 3))) | ((kept >> 16) << (16 * (nibble >> 2)));
   }
 };

@@ -24,7 +24,7 @@ struct PlacedDecoder {
   static constexpr Placement kPlan = find_placement(kEbits, kMbits, T::kMantissaBits);
 
   /// A placed value is the true one divided by 2 to this power.
-  static constexpr int kDeficit = T::kBias - codec_of({kEbits, kMbits}).bias;
+  static constexpr int kExponentOffset = T::kBias - codec_of({kEbits, kMbits}).bias;
 
   /// The thread's words, followed by those that are made of their spare bits. Bits outside the codes are
   /// junk.
@@ -68,7 +68,8 @@ struct PlacedDecoder {
     place(words, pairs);
     HEMIBIT_UNROLL
     for (int i = 0; i < kThreadCodes; ++i) {
-      out[i] = widen(T{static_cast<std::uint16_t>(pairs[i / 2] >> (i % 2 * 16))}) * power_of_two(kDeficit);
+      out[i] =
+          widen(T{static_cast<std::uint16_t>(pairs[i / 2] >> (i % 2 * 16))}) * power_of_two(kExponentOffset);
     }
   }
 

@@ -1,7 +1,7 @@
 // The resident layout on a GPU: the weight cut into tensor-core fragments.
 //
-// A tile is 64 rows by 64 columns. Tiles lie in row-major order, so each band of 64 rows is one contiguous
-// stream. A tile belongs to 128 threads, and each thread's 32 codes fill `bits` words:
+// A tile is 64 rows by 64 columns. Tiles lie in row-major order, so each row block of 64 rows is one
+// contiguous stream. A tile belongs to 128 threads, and each thread's 32 codes fill `bits` words:
 //
 //   | words 0-3 of thread 0 | ... of thread 127 | words 4.. of thread 0 | ... of thread 127 |
 //
@@ -33,8 +33,8 @@ inline constexpr int kTileThreads = 128;
 inline constexpr int kThreadCodes = kTileRows * kTileCols / kTileThreads;
 inline constexpr int kThreadPairs = kThreadCodes / 2;
 
-/// A band has an even number of tiles, as pipeline stages take up to two.
-inline constexpr int kBandTileMultiple = 2;
+/// A row block has an even number of tiles, as pipeline stages take up to two.
+inline constexpr int kTilesPerKBlock = 2;
 
 HEMIBIT_HD constexpr int tile_words(int bits) { return bits * kTileThreads; }
 
@@ -58,20 +58,20 @@ HEMIBIT_HD constexpr int pair_col(int thread, int pair) { return (pair / 2 * 8) 
 /// The tiles that cover an [n, k] weight.
 struct TileGrid {
   int bits;
-  int bands;
-  int band_tiles;
+  int row_blocks;
+  int k_tiles;
 
   HEMIBIT_HD constexpr TileGrid(int code_bits, std::int64_t n, std::int64_t k)
       : bits(code_bits),
-        bands(static_cast<int>(ceil_div<std::int64_t>(n, kTileRows))),
-        band_tiles(round_up(static_cast<int>(ceil_div<std::int64_t>(k, kTileCols)), kBandTileMultiple)) {}
+        row_blocks(static_cast<int>(ceil_div<std::int64_t>(n, kTileRows))),
+        k_tiles(round_up(static_cast<int>(ceil_div<std::int64_t>(k, kTileCols)), kTilesPerKBlock)) {}
 
-  [[nodiscard]] HEMIBIT_HD constexpr std::int64_t tiles() const { return std::int64_t{bands} * band_tiles; }
+  [[nodiscard]] HEMIBIT_HD constexpr std::int64_t tiles() const { return std::int64_t{row_blocks} * k_tiles; }
   [[nodiscard]] HEMIBIT_HD constexpr std::int64_t bytes() const { return tiles() * tile_words(bits) * 4; }
 
   /// The first word of a tile.
-  [[nodiscard]] HEMIBIT_HD constexpr std::int64_t offset(int band, int tile) const {
-    return ((std::int64_t{band} * band_tiles) + tile) * tile_words(bits);
+  [[nodiscard]] HEMIBIT_HD constexpr std::int64_t offset(int row_block, int tile) const {
+    return ((std::int64_t{row_block} * k_tiles) + tile) * tile_words(bits);
   }
 };
 

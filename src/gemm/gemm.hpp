@@ -16,8 +16,8 @@ struct Hidden {
   enum class Form : std::uint8_t {
     kNone,
     kDense,
-    kMasked,      ///< the losers of each group are zero
-    kCompressed,  ///< a row holds only the survivors; of `meta`, the padding is not written
+    kMasked,      ///< the dropped values of each group are zero
+    kCompressed,  ///< a row holds only the kept values; of `meta`, the padding is not written
   };
   Form form = Form::kNone;
   DType bias_dtype = DType::kBFloat16;

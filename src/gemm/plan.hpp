@@ -14,7 +14,7 @@ namespace hemibit::cuda {
 bool runs_hopper_fp8(std::int64_t k, DType y_dtype);
 
 /// Whether a layer's sparse activations go to the sparse tensor cores. If not, the dense kernels get them
-/// with the losers zeroed.
+/// with the dropped values zeroed.
 bool compresses_tokens(std::int64_t tokens, std::int64_t k, DType y_dtype, LinearOptions options);
 
 /// To plan it, only the pointers may be left out.
@@ -26,7 +26,8 @@ struct Fp8Layer {
   Matrix y = {};
   /// The block's first product on Hopper makes the hidden values in its epilogue.
   Hidden hidden = {};
-  /// Its second one gets them activated: masked, or, if it compresses its tokens, as survivors with `x_meta`.
+  /// Its second one gets them activated: masked, or, if it compresses its tokens, as kept values with
+  /// `x_meta`.
   bool x_is_hidden = false;
   const std::uint8_t* x_meta = nullptr;
 

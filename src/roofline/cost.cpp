@@ -18,7 +18,7 @@ namespace {
 
 namespace sm90 = cuda::sm90;
 
-constexpr int kStepColumns = kTileCols * kBandTileMultiple;
+constexpr int kBlockK = kTileCols * kTilesPerKBlock;
 constexpr int kSparseBits = kOctetBytes;  // of eight values: four that are kept, and a byte of positions
 constexpr double kThrottleOnsetUs = 2000;
 constexpr double kDenseFillColumns = 768;
@@ -62,7 +62,7 @@ Estimate traffic(const Card& card, const Recipe& recipe, Shape s, double share) 
 
 /// One SM's tensor cores take a tile one step along K.
 double tensor_step(const Card& card, double tile_area, double tflops) {
-  return 2 * tile_area * kStepColumns * card.sm_count / (tflops * 1e6);
+  return 2 * tile_area * kBlockK * card.sm_count / (tflops * 1e6);
 }
 
 /// On Hopper, part of bf16's fixed cost grows with K up to a limit, as a pipeline that fills would.
@@ -91,7 +91,7 @@ Estimate overlapped(const Card& card, Estimate parts) {
 Estimate dense_kernel(const Card& card, Shape s) {
   const auto sm_count = static_cast<std::int64_t>(card.sm_count);
   const std::int64_t tokens = std::min<std::int64_t>(round_up<std::int64_t>(s.m, 8), 128);
-  const auto steps = ceil_div<std::int64_t>(s.k, kStepColumns);
+  const auto steps = ceil_div<std::int64_t>(s.k, kBlockK);
   Estimate parts = traffic(card, {}, s, card.dense_memory_share);
   parts.launch = dense_launch(card, s);
   parts.compute = std::numeric_limits<double>::infinity();
@@ -128,7 +128,7 @@ double hopper_step(const Card& card, const Recipe& recipe, int bits, int tile_to
       tensor_step(card, sm90::kCtaRows * tile_tokens, peak_tflops(card, recipe) * tensor_share(card, recipe));
   // A consumer decodes between its own multiplications, which are half of them.
   if (!recipe.fp8_activations) return overlap(tensor, card.decode_us + (tensor / 2));
-  const double read = sm90::kCtaRows * kStepColumns * bits / (8 * card.sm_read_gb_s * 1e3);
+  const double read = sm90::kCtaRows * kBlockK * bits / (8 * card.sm_read_gb_s * 1e3);
   const double widen = recipe.weights == kFp6 ? card.widen_us : 0;
   const double metadata = recipe.sparse == Sparse::kNeither ? 0 : card.metadata_us;
   return overlap(tensor + widen + metadata, read);
@@ -149,8 +149,8 @@ Estimate hopper_kernel(const Card& card, Recipe recipe, Shape s) {
                   (schedule.whole_waves() * store);
   parts.launch = card.launch_us;
   if (schedule.split_tiles > 0) {
-    const int sharers = schedule.most_peers() + 1;
-    parts.launch += (sharers * card.split_us) + ((schedule.sharers > 1 ? 1 : sharers) * 2 * store);
+    const int splits = schedule.most_peers() + 1;
+    parts.launch += (splits * card.split_us) + ((schedule.cluster_splits > 1 ? 1 : splits) * 2 * store);
   }
   return overlapped(card, parts);
 }

@@ -43,12 +43,12 @@ struct IntegerRows {
   /// The code of `x`, before it is rounded and clamped.
   template <class Real>
   [[nodiscard]] HEMIBIT_HD static Real level(Real x, float bias, float gain) {
-    return lanes::multiply(x - bias, gain);
+    return simd::multiply(x - bias, gain);
   }
 
   template <class Real>
-  [[nodiscard]] HEMIBIT_HD static Real decode(lanes::IntsOf<Real> code, RowScales row) {
-    return lanes::fused(lanes::to_real<Real>(code), row.scale, lanes::splat<Real>(row.bias));
+  [[nodiscard]] HEMIBIT_HD static Real decode(simd::IntsOf<Real> code, RowScales row) {
+    return simd::fused(simd::to_real<Real>(code), row.scale, simd::splat<Real>(row.bias));
   }
 
   [[nodiscard]] HEMIBIT_HD static bool is_within(RowScales row, float limit) {
@@ -56,7 +56,7 @@ struct IntegerRows {
   }
 
   [[nodiscard]] HEMIBIT_HD static RowScales without_overflow(RowScales row) {
-    while (!is_finite(lanes::fused(kTop, row.scale, row.bias))) row.scale = float_of(bits_of(row.scale) - 1);
+    while (!is_finite(simd::fused(kTop, row.scale, row.bias))) row.scale = float_of(bits_of(row.scale) - 1);
     return row;
   }
 };
@@ -72,8 +72,8 @@ struct Int8Rows : IntegerRows<8> {
   }
 
   template <class Real>
-  [[nodiscard]] HEMIBIT_HD static lanes::IntsOf<Real> encode(Real x, float bias, float gain) {
-    return lanes::cast<lanes::IntsOf<Real>>(level(x, bias, gain) + lanes::kIntegerAnchor);
+  [[nodiscard]] HEMIBIT_HD static simd::IntsOf<Real> encode(Real x, float bias, float gain) {
+    return simd::cast<simd::IntsOf<Real>>(level(x, bias, gain) + simd::kIntegerAnchor);
   }
 };
 
@@ -88,15 +88,15 @@ struct HalfScaleRows : IntegerRows<kCodeBits> {
   [[nodiscard]] HEMIBIT_HD static RowFit<Real> fit(Real lo, Real hi, const Round& to_scale) {
     const Real bias = to_scale(lo);
     const Real step = to_scale((hi - bias) / kTop);
-    const Real scale = step == 0 ? lanes::splat<Real>(1.0F) : step;
+    const Real scale = step == 0 ? simd::splat<Real>(1.0F) : step;
     return {scale, bias, 1.0F / scale};
   }
 
   template <class Real>
-  [[nodiscard]] HEMIBIT_HD static lanes::IntsOf<Real> encode(Real x, float bias, float gain) {
-    const Real positive = lanes::greater(level(x, bias, gain), Real{});
-    const Real code = lanes::lesser(positive, lanes::splat<Real>(kTop)) + lanes::kIntegerAnchor;
-    return lanes::cast<lanes::IntsOf<Real>>(code);
+  [[nodiscard]] HEMIBIT_HD static simd::IntsOf<Real> encode(Real x, float bias, float gain) {
+    const Real positive = simd::greater(level(x, bias, gain), Real{});
+    const Real code = simd::lesser(positive, simd::splat<Real>(kTop)) + simd::kIntegerAnchor;
+    return simd::cast<simd::IntsOf<Real>>(code);
   }
 };
 
@@ -106,17 +106,17 @@ struct Fp8Rows {
 
   template <class Real, class Round>
   [[nodiscard]] HEMIBIT_HD RowFit<Real> fit(Real lo, Real hi, const Round& /*to_scale*/) const {
-    const Real scale = elements.max_pos() / (1e-20F + lanes::greater(-lo, hi));
+    const Real scale = elements.max_pos() / (1e-20F + simd::greater(-lo, hi));
     return {scale, Real{}, scale};
   }
 
   template <class Real>
-  [[nodiscard]] HEMIBIT_HD lanes::IntsOf<Real> encode(Real x, float /*bias*/, float gain) const {
-    return elements.encode(lanes::multiply(x, gain));
+  [[nodiscard]] HEMIBIT_HD simd::IntsOf<Real> encode(Real x, float /*bias*/, float gain) const {
+    return elements.encode(simd::multiply(x, gain));
   }
 
   template <class Real>
-  [[nodiscard]] HEMIBIT_HD Real decode(lanes::IntsOf<Real> code, RowScales row) const {
+  [[nodiscard]] HEMIBIT_HD Real decode(simd::IntsOf<Real> code, RowScales row) const {
     return elements.decode<Real>(code) / row.scale;
   }
 

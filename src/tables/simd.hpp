@@ -14,7 +14,7 @@
 #define HEMIBIT_SIMD
 #endif
 
-namespace hemibit::lanes {
+namespace hemibit::simd {
 
 /// An int32 for each lane of Real.
 template <class Real>
@@ -92,4 +92,4 @@ HEMIBIT_HD Real to_real(IntsOf<Real> integers) {
   }
 }
 
-}  // namespace hemibit::lanes
+}  // namespace hemibit::simd

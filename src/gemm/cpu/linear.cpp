@@ -39,9 +39,9 @@ void linear(const Context& context, ConstMatrix x, const Weight& weight, const v
 
   for (std::int64_t first = 0; first < x.rows; first += schedule.pass_tokens) {
     const std::int64_t tokens = std::min(schedule.pass_tokens, x.rows - first);
-    Product product{weight, bias, part_of(y, first, 0, tokens, y.cols), buffers.packed};
+    Pass pass{weight, bias, part_of(y, first, 0, tokens, y.cols), buffers.packed};
     if (weight.k > 0 && options.fp8_activations) {
-      product.x_scale = buffers.staged_scales;
+      pass.x_scale = buffers.staged_scales;
       for_each_item(context, tokens, weight.k, [&](std::int64_t token) {
         std::uint8_t* codes = buffers.staged_codes + (token * schedule.padded_k);
         buffers.staged_scales[token] =
@@ -49,14 +49,14 @@ void linear(const Context& context, ConstMatrix x, const Weight& weight, const v
                 ? sparsify_to_dense(x, first + token, codes)
                 : row_kernels.quantize(options.activation_format, x.dtype, address_of(x, first + token),
                                        weight.k, kFp8E4M3.bits(), codes, nullptr);
-        schedule.kernels.pack_codes(product, token, options.activation_format, codes);
+        schedule.kernels.pack_codes(pass, token, options.activation_format, codes);
       });
     } else if (weight.k > 0) {
       for_each_item(context, tokens, weight.k, [&](std::int64_t token) {
-        schedule.kernels.pack(product, token, address_of(x, first + token));
+        schedule.kernels.pack(pass, token, address_of(x, first + token));
       });
     }
-    schedule.multiply(context, product, buffers.scratch);
+    schedule.multiply(context, pass, buffers.scratch);
   }
 }
 

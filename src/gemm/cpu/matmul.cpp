@@ -69,7 +69,7 @@ void dense_matmul(const Context& context, const Schedule& schedule, const Fp8Mat
     const std::int64_t tokens = std::min(schedule.pass_tokens, x.rows - first_token);
     for (std::int64_t first_output = 0; first_output < w.rows; first_output += schedule.staged_rows) {
       const std::int64_t outputs = std::min(schedule.staged_rows, w.rows - first_output);
-      const Product product{
+      const Pass pass{
           .weight = stage_weights(context, addressable(w), first_output, outputs, buffers),
           .bias = bias_from(bias, y.dtype, first_output),
           .y = part_of(y, first_token, first_output, tokens, outputs),
@@ -79,10 +79,10 @@ void dense_matmul(const Context& context, const Schedule& schedule, const Fp8Mat
       };
       if (first_output == 0 && x.cols > 0) {  // later groups use the same packed tokens
         for_each_item(context, tokens, x.cols, [&](std::int64_t token) {
-          schedule.kernels.pack_codes(product, token, x.format, x.codes + ((first_token + token) * x.stride));
+          schedule.kernels.pack_codes(pass, token, x.format, x.codes + ((first_token + token) * x.stride));
         });
       }
-      schedule.multiply(context, product, buffers.scratch);
+      schedule.multiply(context, pass, buffers.scratch);
     }
   }
 }

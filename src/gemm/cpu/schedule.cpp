@@ -25,18 +25,17 @@ constexpr std::int64_t kTasksPerThread = 4;
 constexpr std::int64_t kDecodeCost = 3;
 
 /// Fewer multiply-adds than this take about as long as waking a thread.
-constexpr std::int64_t kProductsPerThread = std::int64_t{1} << 19;
+constexpr std::int64_t kMultiplyAddsPerThread = std::int64_t{1} << 19;
 
-void run_gemv(const Context& context, const Schedule& schedule, const Product& product) {
-  for_shares(context, schedule.threads, count_panels(product.weight.n),
-             [&](std::int64_t begin, std::int64_t end) { schedule.kernels.gemv(product, begin, end); });
+void run_gemv(const Context& context, const Schedule& schedule, const Pass& pass) {
+  for_shares(context, schedule.threads, count_panels(pass.weight.n),
+             [&](std::int64_t begin, std::int64_t end) { schedule.kernels.gemv(pass, begin, end); });
 }
 
 /// A task is one panel by one group of tokens. Tasks in a row share their tokens, which keeps those in cache.
-void run_gemm(const Context& context, const Schedule& schedule, const Product& product,
-              GemmScratch* scratch) {
-  const std::int64_t tokens = product.y.rows;
-  const std::int64_t panels = count_panels(product.weight.n);
+void run_gemm(const Context& context, const Schedule& schedule, const Pass& pass, GemmScratch* scratch) {
+  const std::int64_t tokens = pass.y.rows;
+  const std::int64_t panels = count_panels(pass.weight.n);
   const std::int64_t wanted_groups =
       schedule.threads == 1 ? 1 : ceil_div(schedule.threads * kTasksPerThread, panels);
   const std::int64_t group_tokens =
@@ -48,7 +47,7 @@ void run_gemm(const Context& context, const Schedule& schedule, const Product& p
   for_shares(context, workers, workers, [&](std::int64_t worker, std::int64_t /*end*/) {
     for (std::int64_t task = next_task++; task < tasks; task = next_task++) {
       const std::int64_t first_token = task / panels * group_tokens;
-      schedule.kernels.gemm(product, task % panels, first_token, std::min(group_tokens, tokens - first_token),
+      schedule.kernels.gemm(pass, task % panels, first_token, std::min(group_tokens, tokens - first_token),
                             scratch[worker]);
     }
   });
@@ -63,7 +62,7 @@ Schedule schedule_for(const Context& context, std::int64_t tokens, DType operand
   const std::int64_t pass_tokens =
       even_part(std::max<std::int64_t>(tokens, 1), std::max(kMinPassTokens, kPassBytes / token_bytes));
   const std::int64_t threads = useful_threads(context, round_up(weight.n, kPanelRows) * weight.k,
-                                              ceil_div(kProductsPerThread, pass_tokens + kDecodeCost));
+                                              ceil_div(kMultiplyAddsPerThread, pass_tokens + kDecodeCost));
   return {
       .kernels = kernels,
       .use_gemv = tokens <= kernels.max_gemv_tokens,
@@ -97,11 +96,11 @@ Buffers Schedule::divide(Workspace workspace) const {
   return {static_cast<Operand*>(workspace.data), scratch, codes, scales};
 }
 
-void Schedule::multiply(const Context& context, const Product& product, GemmScratch* scratch) const {
+void Schedule::multiply(const Context& context, const Pass& pass, GemmScratch* scratch) const {
   if (use_gemv) {
-    run_gemv(context, *this, product);
+    run_gemv(context, *this, pass);
   } else {
-    run_gemm(context, *this, product, scratch);
+    run_gemm(context, *this, pass, scratch);
   }
 }
 

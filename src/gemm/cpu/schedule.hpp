@@ -43,7 +43,7 @@ struct Schedule {
   [[nodiscard]] Buffers divide(Workspace workspace) const;
 
   /// Multiplies the packed tokens of one pass.
-  void multiply(const Context& context, const Product& product, GemmScratch* scratch) const;
+  void multiply(const Context& context, const Pass& pass, GemmScratch* scratch) const;
 };
 
 /// For `tokens` tokens whose values `operands` holds exactly. It reads only the weight's format and size.

@@ -28,7 +28,7 @@ auto weights_of(const Fp8Call& call) {
     return Rows{.kept = {call.w.boxes(Rows::Kept::kBox), hint},
                 .meta = w.meta,
                 .meta_stride = w.meta_stride,
-                .bands = static_cast<int>(ceil_div<std::int64_t>(w.rows, kTileRows))};
+                .row_blocks = static_cast<int>(ceil_div<std::int64_t>(w.rows, kTileRows))};
   } else {
     return DenseRows<Code>{{call.w.boxes(DenseRows<Code>::kBox), hint}};
   }
@@ -55,7 +55,7 @@ void launch_tile(const Fp8Call& call, const Weights& weights) {
   if constexpr (kOutput == Output::kPlain) {
     launch.template operator()<BothScaledEpilogue>(scales);
   } else if constexpr (kOutput == Output::kHidden) {
-    launch.template operator()<HiddenEpilogue>({scales, product.hidden});
+    launch.template operator()<SquaredReluEpilogue>({scales, product.hidden});
   } else {
     std::swap(scales.y.rows, scales.y.cols);
     const std::uint16_t* const bias = std::exchange(scales.bias, nullptr);

@@ -1,13 +1,14 @@
 // The skeleton of every Hopper GEMM: a persistent, warp-specialized kernel with dependent launch.
 //
-// One producer thread fills a ring of stages by TMA. Two consumer warpgroups multiply, settle split tiles and
-// store. What is loaded and how it is multiplied is a Mainloop; what becomes of the sums is an Epilogue.
+// One producer thread fills a pipeline of stages by TMA. Two consumer warpgroups multiply, settle split tiles
+// and store. What is loaded and how it is multiplied is a Mainloop; what becomes of the sums is an Epilogue.
 //
-//   Mainloop: kTile, Stages (a Ring), kStagesPerStep
+//   Mainloop: kTile, Stages (a Ring), kStagesPerKBlock
 //             kLeavesRoom                                 in the registers, for a quantizer on the same SM
-//             Params                                      with `tokens`, and weights.prefetch(place, step)
+//             Params                                      with `tokens`, and weights.prefetch(place, K block)
 //             load(params, place, index, stage, barrier)  returns the bytes that will arrive
-//             multiply(ring, steps, sums)                 takes and releases the stages of `steps` steps
+//             multiply(pipeline, K blocks, sums)                 takes and releases the stages of `k_blocks`
+//             K blocks
 //   Epilogue: Params
 //             Epilogue(params, place)                     runs before the mainloop, to hide its own loads
 //             store(place, part, sums)                    of one part of the tile
@@ -29,14 +30,14 @@ namespace hemibit::cuda::sm90 {
 template <class Mainloop, class Epilogue>
 struct Gemm {
   static constexpr TileShape kTile = Mainloop::kTile;
-  using Stages = typename Mainloop::Stages;
+  using Pipeline = typename Mainloop::Pipeline;
 
   /// Wide tiles need more than an even share of the registers, which only a whole warpgroup can give up.
-  static constexpr bool kMovesRegisters = kTile.sums() > 32;
+  static constexpr bool kMovesRegisters = kTile.accumulators() > 32;
   static constexpr int kThreads = 32 * kConsumerWarps + (kMovesRegisters ? 128 : 32);
   static constexpr int kProducerRegisters = Mainloop::kLeavesRoom ? 32 : 40;
   static constexpr int kConsumerRegisters = Mainloop::kLeavesRoom ? 176 : 232;
-  static_assert(ClusterSums<kTile>::kBytes <= sizeof(Stages::Storage::stages));
+  static_assert(ClusterReduction<kTile>::kBytes <= sizeof(Pipeline::Storage::stages));
 
   /// Claiming more threads than are launched holds each to 128 registers.
   static constexpr int kBoundThreads = Mainloop::kLeavesRoom ? 512 : kThreads;
@@ -51,99 +52,99 @@ struct Gemm {
   __device__ static int cluster() { return blockIdx.x / kTile.cluster; }
   __device__ static int rank() { return blockIdx.x % kTile.cluster; }
 
-  __device__ static Place place_of(const Segment& segment) {
-    return {(segment.row_tile * kTile.cluster + rank()) * kConsumers, segment.token_tile * kTile.tokens,
+  __device__ static TileCoord coord_of(const WorkTile& work_tile) {
+    return {(work_tile.row_tile * kTile.cluster + rank()) * kConsumers, work_tile.token_tile * kTile.tokens,
             rank()};
   }
 
-  __device__ static PartialSums<kTile> partial_sums(const Params& params, const Cursor& cursor) {
-    return {params.scratch, cursor.lane() * params.schedule.workers * kTile.cluster + rank(),
+  __device__ static GlobalReduction<kTile> global_reduction(const Params& params, const WorkIterator& work) {
+    return {params.scratch, work.index_in_worker() * params.schedule.workers * kTile.cluster + rank(),
             params.schedule.tokens};
   }
 
   /// The kernel before this one may still be writing anything, the weights included, but a prefetch into L2
   /// cannot go stale. It keeps memory busy while that kernel finishes.
-  __device__ __forceinline__ static void prefetch(const Params& params, const Segment& segment) {
-    params.mainloop.tokens.prefetch_map(place_of(segment));
+  __device__ __forceinline__ static void prefetch(const Params& params, const WorkTile& work_tile) {
+    params.mainloop.tokens.prefetch_map(coord_of(work_tile));
 #pragma unroll 1
-    for (int step = segment.begin; step < min(segment.end, segment.begin + params.schedule.prefetch_steps);
-         ++step) {
-      params.mainloop.weights.prefetch(place_of(segment), step);
+    for (int k_block = work_tile.begin;
+         k_block < min(work_tile.end, work_tile.begin + params.schedule.prefetch_k_blocks); ++k_block) {
+      params.mainloop.weights.prefetch(coord_of(work_tile), k_block);
     }
   }
 
-  __device__ __forceinline__ static void produce(const Params& params, Cursor cursor, Stages ring) {
-    const Segment& segment = cursor.segment();
-    wait_for_predecessor();
+  __device__ __forceinline__ static void produce(const Params& params, WorkIterator work, Pipeline pipeline) {
+    const WorkTile& work_tile = work.work_tile();
+    wait_for_dependencies();
     do {
-      const Place place = place_of(segment);
+      const TileCoord coord = coord_of(work_tile);
 #pragma unroll 1
-      for (int i = segment.begin * Mainloop::kStagesPerStep; i < segment.end * Mainloop::kStagesPerStep;
-           ++i) {
-        ring.fill([&](auto& stage, std::uint64_t* barrier) {
-          return Mainloop::load(params.mainloop, place, i, stage, barrier);
+      for (int i = work_tile.begin * Mainloop::kStagesPerKBlock;
+           i < work_tile.end * Mainloop::kStagesPerKBlock; ++i) {
+        pipeline.produce([&](auto& stage, std::uint64_t* barrier) {
+          return Mainloop::load(params.mainloop, coord, i, stage, barrier);
         });
       }
-    } while (cursor.advance(params.schedule));
+    } while (work.advance(params.schedule));
     // Not sooner: what the next kernel prefetches would be evicted before its turn.
-    admit_successor();
-    ring.drain();
+    launch_dependents();
+    pipeline.producer_tail();
   }
 
-  __device__ __forceinline__ static void consume(const Params& params, Cursor cursor, Stages ring,
+  __device__ __forceinline__ static void consume(const Params& params, WorkIterator work, Pipeline pipeline,
                                                  std::byte* shared) {
-    const Segment& segment = cursor.segment();
-    wait_for_predecessor();
+    const WorkTile& work_tile = work.work_tile();
+    wait_for_dependencies();
     do {
-      const Epilogue epilogue(params.epilogue, place_of(segment));
-      float sums[kTile.sums()] = {};
-      const int steps = uniform(segment.end - segment.begin);
-      ring.make_uniform();
-      set_aside(cursor);
-      Mainloop::multiply(ring, steps, sums);
-      take_back(cursor);
+      const Epilogue epilogue(params.epilogue, coord_of(work_tile));
+      float acc[kTile.accumulators()] = {};
+      const int k_blocks = uniform(work_tile.end - work_tile.begin);
+      pipeline.make_uniform();
+      save(work);
+      Mainloop::multiply(pipeline, k_blocks, acc);
+      restore(work);
       int part = 0;
       int end_part = kTile.parts();
       // With branches that it knows to be uniform, the compiler keeps descriptors in the uniform registers.
-      if (kTile.cluster == 1 && params.schedule.sharers > 1) {
-        part = uniform(ClusterSums<kTile>::merge(params.schedule.sharers, shared, sums));
+      if (kTile.cluster == 1 && params.schedule.cluster_splits > 1) {
+        part = uniform(ClusterReduction<kTile>::reduce(params.schedule.cluster_splits, shared, acc));
         if (part < 0) return;
         end_part = part + 1;
-      } else if (uniform(segment.finishes())) {
-        partial_sums(params, cursor).collect(segment.first_peer, segment.slot, sums);
+      } else if (uniform(work_tile.finishes())) {
+        global_reduction(params, work).reduce(work_tile.first_peer, work_tile.slot, acc);
       } else {
-        partial_sums(params, cursor).hand_over(segment.slot, sums);
+        global_reduction(params, work).publish(work_tile.slot, acc);
         continue;
       }
 #pragma unroll 1
       for (; part < end_part; ++part) {
-        epilogue.store(place_of(segment), part, sums);
-        next_part<kTile>(sums);
+        epilogue.store(coord_of(work_tile), part, acc);
+        next_part<kTile>(acc);
       }
-    } while (uniform(take_back(cursor).advance(params.schedule)));
+    } while (uniform(restore(work).advance(params.schedule)));
   }
 
-  /// Wide mainloops and epilogues need nearly every register, so the cursor waits in shared memory.
-  static constexpr bool kSetsAside = kTile.sums() >= 32;
+  /// Wide mainloops and epilogues need nearly every register, so the iterator waits in shared memory.
+  static constexpr bool kSavesWork = kTile.accumulators() >= 32;
 
-  __device__ static Cursor& cursor_of_warp() {
-    __shared__ Cursor of_warp[kConsumerWarps];
+  __device__ static WorkIterator& work_of_warp() {
+    __shared__ WorkIterator of_warp[kConsumerWarps];
     return of_warp[threadIdx.x / 32];
   }
 
-  __device__ __forceinline__ static void set_aside(const Cursor& cursor) {
-    if constexpr (kSetsAside) {
+  __device__ __forceinline__ static void save(const WorkIterator& work) {
+    if constexpr (kSavesWork) {
       __syncwarp();
-      if (threadIdx.x % 32 == 0) cursor_of_warp() = cursor;
+      if (threadIdx.x % 32 == 0) work_of_warp() = work;
     }
   }
 
-  __device__ __forceinline__ static Cursor& take_back(Cursor& cursor) {
-    if constexpr (kSetsAside) {
+  __device__ __forceinline__ static WorkIterator& restore(WorkIterator& work) {
+    if constexpr (kSavesWork) {
       __syncwarp();
-      cursor = cursor_of_warp();
+      work = work_of_warp();
     }
-    return cursor;
+    return work;
   }
 };
 
@@ -151,14 +152,14 @@ template <class G>
 __global__ void __launch_bounds__(G::kBoundThreads, 1)
     gemm_kernel(const __grid_constant__ typename G::Params params) {
   extern __shared__ __align__(1024) std::byte shared[];
-  auto& storage = *reinterpret_cast<typename G::Stages::Storage*>(shared);
+  auto& storage = *reinterpret_cast<typename G::Pipeline::Storage*>(shared);
   if (threadIdx.x == 0) {
-    if constexpr (G::kTile.cluster == 1) ClusterSums<G::kTile>::initialise();
-    G::Stages::initialise(storage);
+    if constexpr (G::kTile.cluster == 1) ClusterReduction<G::kTile>::initialize();
+    G::Pipeline::initialize(storage);
   }
   const int warp = uniform(threadIdx.x / 32);
-  const Cursor cursor(params.schedule, G::cluster());
-  if (warp == kConsumerWarps && cute::elect_one_sync()) G::prefetch(params, cursor.segment());
+  const WorkIterator work(params.schedule, G::cluster());
+  if (warp == kConsumerWarps && cute::elect_one_sync()) G::prefetch(params, work.work_tile());
   __syncthreads();
   if constexpr (G::kTile.cluster > 1) {
     cute::cluster_arrive_relaxed();  // the barriers have a fence of their own
@@ -168,10 +169,10 @@ __global__ void __launch_bounds__(G::kBoundThreads, 1)
   if (warp >= kConsumerWarps) {
     if constexpr (G::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<G::kProducerRegisters>();
     if (warp == kConsumerWarps && cute::elect_one_sync())
-      G::produce(params, cursor, typename G::Stages(storage));
+      G::produce(params, work, typename G::Pipeline(storage));
   } else {
     if constexpr (G::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<G::kConsumerRegisters>();
-    G::consume(params, cursor, typename G::Stages(storage), shared);
+    G::consume(params, work, typename G::Pipeline(storage), shared);
   }
 }
 
@@ -179,13 +180,13 @@ template <class G>
 void launch_gemm(const Gpu& gpu, cudaStream_t stream, const typename G::Params& params) {
   // More than half of an SM's, so that it holds one CTA: with dependent launch, two CTAs of the next GEMM
   // would otherwise crowd onto the first SMs to fall idle. The rest leaves room for a quantizer.
-  constexpr int kSharedBytes = std::max<int>(sizeof(typename G::Stages::Storage), 115 * 1024);
+  constexpr int kSharedBytes = std::max<int>(sizeof(typename G::Pipeline::Storage), 115 * 1024);
   allow_shared_bytes<gemm_kernel<G>, kSharedBytes>(gpu);
   launch_dependent(gpu, stream,
                    {.blocks = static_cast<unsigned>(params.schedule.ctas(G::kTile.cluster)),
                     .threads = G::kThreads,
                     .shared_bytes = kSharedBytes,
-                    .cluster = G::kTile.cluster * params.schedule.sharers,
+                    .cluster = G::kTile.cluster * params.schedule.cluster_splits,
                     .most_shared = true},
                    gemm_kernel<G>, params);
 }

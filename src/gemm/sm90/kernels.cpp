@@ -12,7 +12,7 @@
 namespace hemibit::cuda::sm90 {
 namespace {
 
-/// The product with wgmma's A operand as its w.
+/// The GEMM with wgmma's A operand as its w.
 Fp8Product oriented(Fp8Product product) {
   if (product.x.is_sparse()) std::swap(product.x, product.w);
   return product;
@@ -41,20 +41,20 @@ FirstWeights first_weights(const Choice& choice, const Fp8Product& product) {
   const Schedule& schedule = choice.schedule;
   const TmaMatrix w = as_tma(product.w);
   const bool is_one_wide_tile = choice.shape().tokens > 128 && product.x.rows <= choice.shape().tokens;
-  const bool runs_are_alike =
-      schedule.workers == schedule.tiles() * schedule.sharers && schedule.steps % schedule.sharers == 0;
+  const bool runs_are_alike = schedule.workers == schedule.tiles() * schedule.cluster_splits &&
+                              schedule.k_blocks % schedule.cluster_splits == 0;
   if (!is_one_wide_tile || !runs_are_alike || product.has_tiled_weights() || product.x.is_sparse() ||
       w.copy_bytes() > 0)
     return {};
   const std::int64_t run_pitch =
-      schedule.steps / schedule.sharers * kStepCols / (product.w.is_sparse() ? 2 : 1);
-  const std::int64_t last_run = w.cols - ((schedule.sharers - 1) * run_pitch);
-  const std::int64_t affordable = kMostBytes / (w.rows * schedule.sharers);
+      schedule.k_blocks / schedule.cluster_splits * kBlockK / (product.w.is_sparse() ? 2 : 1);
+  const std::int64_t last_run = w.cols - ((schedule.cluster_splits - 1) * run_pitch);
+  const std::int64_t affordable = kMostBytes / (w.rows * schedule.cluster_splits);
   return {.data = product.w.codes,
           .row_pitch = w.stride,
           .run_pitch = run_pitch,
           .rows = static_cast<int>(w.rows),
-          .runs = schedule.sharers,
+          .runs = schedule.cluster_splits,
           .lines = static_cast<int>(std::min({kMostRunBytes, affordable, last_run}) / kCacheLineBytes)};
 }
 

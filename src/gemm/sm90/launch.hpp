@@ -17,7 +17,7 @@ struct SparseE4M3 {};
 /// Which epilogue a kernel has.
 enum class Output : std::uint8_t {
   kPlain,
-  kHidden,   ///< the first product of the feed-forward block
+  kHidden,   ///< the first GEMM of the feed-forward block
   kSwapped,  ///< x is sparse, so it is the A operand: the call has x and w exchanged
 };
 
@@ -26,7 +26,7 @@ struct Fp8Call {
   cudaStream_t stream;
   Choice choice;
   Fp8Product product;
-  TmaMatrix x;  ///< the product's operands, aligned for TMA
+  TmaMatrix x;  ///< the GEMM's operands, aligned for TMA
   TmaMatrix w;
   Scratch scratch;
 };

@@ -83,7 +83,7 @@ __device__ __forceinline__ void st_async(std::uint32_t target, const float* valu
 struct alignas(16) Packet {
   float first;
   float second;
-  std::uint64_t ticket;
+  std::uint64_t nonce;
 };
 
 __device__ __forceinline__ void st_relaxed(Packet* global, Packet packet) {
@@ -91,7 +91,7 @@ __device__ __forceinline__ void st_relaxed(Packet* global, Packet packet) {
       "{ .reg .b64 low; .reg .b128 all; mov.b64 low, {%1, %2}; mov.b128 all, {low, %3};"
       "  st.relaxed.gpu.global.b128 [%0], all; }"
       :
-      : "l"(global), "f"(packet.first), "f"(packet.second), "l"(packet.ticket)
+      : "l"(global), "f"(packet.first), "f"(packet.second), "l"(packet.nonce)
       : "memory");
 }
 
@@ -103,7 +103,7 @@ __device__ __forceinline__ void ld_relaxed_if(bool wanted, const Packet* global,
       "  mov.b64 low, {%0, %1}; mov.b128 all, {low, %2};"
       "  @p ld.relaxed.gpu.global.b128 all, [%3];"
       "  mov.b128 {low, %2}, all; mov.b64 {%0, %1}, low; }"
-      : "+f"(packet.first), "+f"(packet.second), "+l"(packet.ticket)
+      : "+f"(packet.first), "+f"(packet.second), "+l"(packet.nonce)
       : "l"(global), "r"(static_cast<int>(wanted))
       : "memory");
 }
@@ -161,7 +161,7 @@ __device__ __forceinline__ void wgmma(float* d, const std::uint32_t* a, std::uin
 
 /// Stops the compiler from moving accesses to these registers across a wgmma fence or wait.
 template <class Register, int kCount>
-__device__ __forceinline__ void pin(Register (&registers)[kCount]) {
+__device__ __forceinline__ void fence_operands(Register (&registers)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
 }

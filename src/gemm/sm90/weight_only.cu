@@ -14,7 +14,7 @@ void launch_weight_only(const WeightOnlyCall& call) {
   using T = typename Decoder::Target;
   visit_tile(call.choice, [&]<TileShape kTile>() {
     if constexpr (is_compiled(kTile, Math::k16Bit, Decoder::kBits)) {
-      launch_gemm<Gemm<DecodeMainloop<Decoder, kTile>, RowScaledEpilogue<T, kTile>>>(
+      launch_gemm<Gemm<WeightOnlyMainloop<Decoder, kTile>, RowScaledEpilogue<T, kTile>>>(
           call.gpu, call.stream,
           {.mainloop = {.tokens = {call.x.boxes(Tokens<kTile>::kBox)},
                         .weights = {.words = reinterpret_cast<const std::uint32_t*>(call.weight.codes),

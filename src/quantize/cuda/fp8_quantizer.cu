@@ -177,7 +177,7 @@ template <class T, __nv_fp8_interpretation_t kCode, bool kWhole>
 __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_constant__ Job job) {
   using Values = Chunk<T, kWhole>;
   // The GEMM that follows fetches weights while this kernel waits and works.
-  if (!job.holds_product_back) admit_successor();
+  if (!job.holds_product_back) launch_dependents();
   const int block = static_cast<int>(blockIdx.x) - job.spare_blocks;
   const std::int64_t wanted = std::int64_t{block} * blockDim.y + threadIdx.y;
   const std::int64_t row = min(wanted, job.x.rows - 1);  // spare lanes still take part in the shuffles
@@ -188,8 +188,8 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_
   const int line = threadIdx.x * kCacheLineBytes / sizeof(T);
   if (block >= 0 && line < job.x.cols) prefetch_line(values + line);
   prefetch(job.next);
-  wait_for_predecessor();
-  admit_successor();
+  wait_for_dependencies();
+  launch_dependents();
   if (block < 0) return;
 
   Values held[kHeldChunks<T>];

@@ -16,7 +16,7 @@ void survey(const Context& context, const Fp8Matrix& dense, RowSurvey* rows);
 void compress(const Context& context, const Fp8Matrix& dense, std::uint8_t* values, std::uint8_t* meta);
 void decompress(const Context& context, const Fp8Matrix& sparse, std::uint8_t* codes);
 
-/// Without `meta`, `values` gets dense codes with the losers zeroed, in rows padded to 16.
+/// Without `meta`, `values` gets dense codes with the dropped values zeroed, in rows padded to 16.
 void sparsify(const Context& context, ConstMatrix x, SparsifyOptions options, std::uint8_t* values,
               std::uint8_t* meta, float* scale);
 

@@ -52,8 +52,8 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     sparsify_kernel(ConstMatrix x, SparsifyOptions options, std::int64_t rows, int staged_vectors,
                     std::uint8_t* values, std::uint8_t* meta, float* scales) {
-  admit_successor();  // the GEMM that follows fetches weights while this kernel waits and works
-  wait_for_predecessor();
+  launch_dependents();  // the GEMM that follows fetches weights while this kernel waits and works
+  wait_for_dependencies();
   const SparseGrid grid{x.rows, x.cols};
   const std::int64_t dense_stride = aligned_row_bytes(grid.cols);
   const std::int64_t octets = meta != nullptr ? grid.padded_octets() : dense_stride / kOctetCols;

@@ -16,7 +16,7 @@ struct Origin {
 };
 
 __device__ Origin origin_of(const TileGrid& grid, std::int64_t tile) {
-  return {tile / grid.band_tiles * kTileRows, tile % grid.band_tiles * kTileCols};
+  return {tile / grid.k_tiles * kTileRows, tile % grid.k_tiles * kTileCols};
 }
 
 // Repacking moves one bit at a time, so that two kernels serve every layout. The words live in shared memory

@@ -34,7 +34,7 @@ inline constexpr std::int64_t kMaxGemmTokens = 384;
 inline constexpr std::int64_t kCacheLineBytes = 64;
 
 /// The operands of y = x * weight^T + bias.
-struct Product {
+struct Pass {
   Weight weight;
   const void* bias = nullptr;
   Matrix y;
@@ -48,7 +48,7 @@ struct Product {
 /// One thread's working memory in `gemm`.
 struct alignas(kCacheLineBytes) GemmScratch {
   Operand weights[kSlabSteps][kPanelRows];
-  float sums[kMaxGemmTokens][kPanelRows];
+  float acc[kMaxGemmTokens][kPanelRows];
 };
 
 /// The kernels for one weight format and one activation dtype. `gemv` and `gemm` add the same terms in the
@@ -58,13 +58,13 @@ struct LinearKernels {
   std::int64_t steps_per_block;
   std::int64_t max_gemv_tokens;
   /// Fills in product.x for one token.
-  void (*pack)(const Product& product, std::int64_t token, const void* row);
+  void (*pack)(const Pass& pass, std::int64_t token, const void* row);
   /// The same for a token of FP8 codes.
-  void (*pack_codes)(const Product& product, std::int64_t token, Format format, const std::uint8_t* codes);
+  void (*pack_codes)(const Pass& pass, std::int64_t token, Format format, const std::uint8_t* codes);
   /// All tokens, at most max_gemv_tokens, by a range of panels, decoding in registers.
-  void (*gemv)(const Product& product, std::int64_t first_panel, std::int64_t end_panel);
+  void (*gemv)(const Pass& pass, std::int64_t first_panel, std::int64_t end_panel);
   /// At most kMaxGemmTokens by one panel, decoding into `scratch`.
-  void (*gemm)(const Product& product, std::int64_t panel, std::int64_t first_token, std::int64_t tokens,
+  void (*gemm)(const Pass& pass, std::int64_t panel, std::int64_t first_token, std::int64_t tokens,
                GemmScratch& scratch);
 };
 

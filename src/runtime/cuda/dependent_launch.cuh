@@ -29,7 +29,7 @@ void allow_shared_bytes(const Gpu& gpu) {
   });
 }
 
-/// The kernel must call `wait_for_predecessor` before it touches memory.
+/// The kernel must call `wait_for_dependencies` before it touches memory.
 template <class... Params, class... Args>
 void launch_dependent(const Gpu& gpu, cudaStream_t stream, const LaunchShape& shape,
                       void (*kernel)(Params...), const Args&... args) {
@@ -56,14 +56,14 @@ void launch_dependent(const Gpu& gpu, cudaStream_t stream, const LaunchShape& sh
   check(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
 
-__device__ __forceinline__ void wait_for_predecessor() {
+__device__ __forceinline__ void wait_for_dependencies() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
 }
 
 /// The next kernel may start once every block of this one has called this, or ended.
-__device__ __forceinline__ void admit_successor() {
+__device__ __forceinline__ void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif

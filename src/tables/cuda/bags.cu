@@ -42,14 +42,14 @@ template <bool kAligned, class Codec>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     bag_kernel(Codec codec, RowGroups groups, std::uint32_t slices, RowLayout layout, ConstTable table,
                Bags bags, Matrix out) {
-  wait_for_turn();
+  begin_dependent_kernel();
   using P = Piece<Codec::kBits, kAligned>;
-  const int lanes = groups.lanes();
+  const int threads = groups.threads();
   const std::int64_t bag = std::int64_t{blockIdx.x / slices} * groups.rows_per_block() + groups.group();
-  const std::uint32_t piece = blockIdx.x % slices * lanes + groups.lane();
+  const std::uint32_t piece = blockIdx.x % slices * threads + groups.thread();
   const auto votes = [&](bool vote) {
-    return (__ballot_sync(kWholeWarp, vote) >> (threadIdx.x % kWarpLanes - groups.lane())) &
-           (kWholeWarp >> (kWarpLanes - lanes));
+    return (__ballot_sync(kWholeWarp, vote) >> (threadIdx.x % kWarpLanes - groups.thread())) &
+           (kWholeWarp >> (kWarpLanes - threads));
   };
 
   std::int64_t next = bag < groups.rows ? bag_start(bags, bag) : 0;
@@ -61,8 +61,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const std::uint8_t* stored_scales = table.data + layout.scales;
   typename P::Floats sums{};
   std::int64_t taken = 0;
-  for (; __any_sync(kWholeWarp, next < end); next += lanes) {
-    const std::int64_t i = next + groups.lane();
+  for (; __any_sync(kWholeWarp, next < end); next += threads) {
+    const std::int64_t i = next + groups.thread();
     const Member member = i < end ? member_at(table, bags, i) : Member{};
     is_bad |= votes(member.is_outside) != 0;
     std::uint32_t added = votes(member.is_added);
@@ -73,17 +73,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       RowScales scales[kRowsInFlight];
 #pragma unroll
       for (int row = 0; row < kRowsInFlight; ++row) {
-        const std::int64_t offset = __shfl_sync(kWholeWarp, member.offset, first + row, lanes);
+        const std::int64_t offset = __shfl_sync(kWholeWarp, member.offset, first + row, threads);
         loaded[row] = P::load_codes(codes + offset, 0);
         scales[row] = P::template load_scales<typename Codec::Scale>(stored_scales + offset);
       }
 #pragma unroll
       for (int row = 0; row < kRowsInFlight; ++row) {
-        const float weight = __shfl_sync(kWholeWarp, member.weight, first + row, lanes);
+        const float weight = __shfl_sync(kWholeWarp, member.weight, first + row, threads);
         const auto values = P::decode(codec, loaded[row], scales[row]);
 #pragma unroll
         for (int j = 0; j < P::kCount; ++j) {
-          sums.at[j] = (added >> row & 1) != 0 ? lanes::fused(values.at[j], weight, sums.at[j]) : sums.at[j];
+          sums.at[j] = (added >> row & 1) != 0 ? simd::fused(values.at[j], weight, sums.at[j]) : sums.at[j];
         }
       }
     }
@@ -108,9 +108,10 @@ void embedding_bag(const Context& context, ConstTable table, const Bags& bags, M
   visit(table.format.codec, [&]<class Codec>(Codec codec) {
     visit_flag(has_aligned_pieces<Codec>(table, out), [&]<bool kAligned>(std::bool_constant<kAligned>) {
       const std::uint32_t pieces = table.cols / Piece<Codec::kBits, kAligned>::kCount;
-      const std::uint32_t lanes = std::bit_ceil(std::clamp<std::uint32_t>(pieces, kRowsInFlight, kWarpLanes));
-      const RowGroups groups{out.rows, pieces, std::countr_zero(lanes)};
-      const std::uint32_t slices = ceil_div(pieces, lanes);
+      const std::uint32_t threads =
+          std::bit_ceil(std::clamp<std::uint32_t>(pieces, kRowsInFlight, kWarpLanes));
+      const RowGroups groups{out.rows, pieces, std::countr_zero(threads)};
+      const std::uint32_t slices = ceil_div(pieces, threads);
       launch_blocks(context, bag_kernel<kAligned, Codec>, groups.blocks() * slices, 0, codec, groups, slices,
                     row_layout<Codec>(table), table, bags, out);
     });

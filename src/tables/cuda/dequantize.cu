@@ -17,8 +17,8 @@ constexpr std::uint32_t kMaxSlices = 65535;
 template <bool kAligned, class Codec, class T>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(Codec codec, RowPlan plan, RowLayout layout,
                                                               ConstTable table, Indices indices, Matrix out) {
-  wait_for_turn();
-  const auto convert = [&](const Walk& walk, const std::uint8_t* packed, void* values) {
+  begin_dependent_kernel();
+  const auto convert = [&](const RowWalk& walk, const std::uint8_t* packed, void* values) {
     if (walk.pieces == 0) return;
     decode_row<kAligned>(codec, walk, packed + layout.codes, packed + layout.scales, static_cast<T*>(values));
   };
@@ -27,13 +27,13 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Codec codec, RowPl
   const std::int64_t row = plan.groups.row();
   if (row >= out.rows) return;
   const std::uint32_t first = blockIdx.y * kSlicePieces;
-  const Walk walk{first + plan.groups.lane(), plan.groups.lanes(),
-                  blockIdx.y + 1 < gridDim.y ? first + kSlicePieces : plan.groups.pieces};
+  const RowWalk walk{first + plan.groups.thread(), plan.groups.threads(),
+                     blockIdx.y + 1 < gridDim.y ? first + kSlicePieces : plan.groups.pieces};
   T* values = static_cast<T*>(out.data) + row * out.stride;
   const std::int64_t index = indices.count > 0 ? index_at(indices, row) : row;
   if (index >= 0 && index < table.rows) return convert(walk, table.data + index * table.stride, values);
 #pragma unroll 1
-  for (std::uint32_t piece = walk.lane; piece < walk.pieces; piece += walk.lanes) {
+  for (std::uint32_t piece = walk.thread; piece < walk.pieces; piece += walk.threads) {
     Piece<Codec::kBits, kAligned>::store_nan(values, piece);
   }
 }
@@ -55,7 +55,7 @@ __device__ bool are_valid(const Indices& offsets, std::int64_t bytes) {
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     mixed_kernel(RowGroups groups, std::uint32_t across, MixedTable table, Matrix out) {
-  wait_for_turn();
+  begin_dependent_kernel();
   T* values = static_cast<T*>(out.data);
   if (!are_valid(table.offsets, table.bytes)) {
     for (std::int64_t row = blockIdx.x; row < out.rows; row += gridDim.x) {
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kThreads)
     const std::uint8_t* codes = table.data + start;
     T* part = values + (start - t * kScaleBytes<Int8Rows>);
     const auto decode = [&]<bool kAligned>(std::bool_constant<kAligned>) {
-      const Walk walk{groups.lane(), groups.lanes(), cols / Piece<8, kAligned>::kCount};
+      const RowWalk walk{groups.thread(), groups.threads(), cols / Piece<8, kAligned>::kCount};
       for (std::int64_t row = first_row; row < table.rows; row += row_step) {
         const std::uint8_t* packed = codes + row * table.stride;
         decode_row<kAligned>(Int8Rows{}, walk, packed, packed + cols, part + row * out.stride);

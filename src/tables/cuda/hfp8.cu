@@ -11,7 +11,7 @@ namespace {
 template <class T>
 struct Encoder {
   template <class P>
-  __device__ void convert(const Walk& walk, std::int64_t first) const {
+  __device__ void convert(const RowWalk& walk, std::int64_t first) const {
     walk([&](std::uint32_t piece) { return P::load(values + first, piece); },
          [&](std::uint32_t piece, const auto& elements) {
            P::store_codes(codes + first, piece, elements, [&](float value) { return codec.encode(value); });
@@ -26,7 +26,7 @@ struct Encoder {
 template <class T>
 struct Decoder {
   template <class P>
-  __device__ void convert(const Walk& walk, std::int64_t first) const {
+  __device__ void convert(const RowWalk& walk, std::int64_t first) const {
     walk([&](std::uint32_t piece) { return P::load_codes(codes + first, piece); },
          [&](std::uint32_t piece, std::uint32_t loaded) {
            P::store(values + first, piece,
@@ -45,7 +45,7 @@ constexpr int kBlockElements = kThreads * kBatch * 4;
 template <class Converter>
 __global__ void __launch_bounds__(kThreads)
     hfp8_kernel(Converter converter, std::int64_t count, bool aligned) {
-  wait_for_turn();
+  begin_dependent_kernel();
   const std::int64_t first = std::int64_t{blockIdx.x} * kBlockElements;
   if (aligned && count - first >= kBlockElements) {
     __builtin_assume(threadIdx.x < kThreads);  // so that the walk is one batch, with no test

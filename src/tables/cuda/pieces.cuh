@@ -16,16 +16,17 @@ inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 /// A thread loads this many pieces before it uses one, to keep enough bytes in flight.
 inline constexpr int kBatch = 4;
 
-/// No table that fits in memory has more blocks than a grid can. The kernel begins with `wait_for_turn`.
+/// No table that fits in memory has more blocks than a grid can. The kernel begins with
+/// `begin_dependent_kernel`.
 template <class Kernel, class... Args>
 void launch_blocks(const Context& context, Kernel kernel, dim3 blocks, int shared_bytes,
                    const Args&... args) {
   launch_dependent(current_gpu(), stream_of(context), {blocks, kThreads, shared_bytes}, kernel, args...);
 }
 
-__device__ __forceinline__ void wait_for_turn() {
-  wait_for_predecessor();
-  admit_successor();
+__device__ __forceinline__ void begin_dependent_kernel() {
+  wait_for_dependencies();
+  launch_dependents();
 }
 
 /// Calls `body` with the flag as a type.
@@ -54,12 +55,12 @@ __device__ __forceinline__ Value load_aligned(const void* source) {
 #pragma unroll
   for (unsigned i = 0; i < sizeof(Value) / kAlignment; ++i)
     units.at[i] = static_cast<const Unit<kAlignment>*>(source)[i];
-  return lanes::cast<Value>(units);
+  return simd::cast<Value>(units);
 }
 
 template <int kAlignment, class Value>
 __device__ __forceinline__ void store_aligned(void* target, Value value) {
-  const auto units = lanes::cast<Array<Unit<kAlignment>, sizeof(Value) / kAlignment>>(value);
+  const auto units = simd::cast<Array<Unit<kAlignment>, sizeof(Value) / kAlignment>>(value);
 #pragma unroll
   for (unsigned i = 0; i < sizeof(Value) / kAlignment; ++i)
     static_cast<Unit<kAlignment>*>(target)[i] = units.at[i];
@@ -144,47 +145,50 @@ bool has_aligned_pieces(const BasicTable<Byte>& table, const BasicMatrix<Pointer
                                           size_of(matrix.dtype));
 }
 
-/// The way of one of `lanes` threads through the `pieces` of a row, which it turns by `turn` <= `pieces`.
-struct Walk {
-  std::uint32_t lane;
-  std::uint32_t lanes;
+/// The way of one of `threads` threads through the `pieces` of a row, which it turns by `rotation` <=
+/// `pieces`.
+struct RowWalk {
+  std::uint32_t thread;
+  std::uint32_t threads;
   std::uint32_t pieces;
-  std::uint32_t turn = 0;
+  std::uint32_t rotation = 0;
 
   /// Calls `use(piece, load(piece))` for each of this thread's pieces.
   template <class Load, class Use>
   __device__ __forceinline__ void operator()(const Load& load, const Use& use) const {
     // A piece within the row wraps around in the subtraction, and so is the smaller.
-    const auto turned = [&](std::uint32_t piece) { return min(piece + turn, piece + turn - pieces); };
-    std::uint32_t first = lane;
+    const auto rotated = [&](std::uint32_t piece) {
+      return min(piece + rotation, piece + rotation - pieces);
+    };
+    std::uint32_t first = thread;
 #pragma unroll 1
-    for (; first + (kBatch - 1) * lanes < pieces; first += kBatch * lanes) {
+    for (; first + (kBatch - 1) * threads < pieces; first += kBatch * threads) {
       decltype(load(first)) loaded[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) loaded[i] = load(turned(first + i * lanes));
+      for (int i = 0; i < kBatch; ++i) loaded[i] = load(rotated(first + i * threads));
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) use(turned(first + i * lanes), loaded[i]);
+      for (int i = 0; i < kBatch; ++i) use(rotated(first + i * threads), loaded[i]);
     }
     if (first >= pieces) return;
     decltype(load(first)) rest[kBatch - 1];
 #pragma unroll
-    for (int i = 0; i < kBatch - 1; ++i) rest[i] = load(turned(min(first + i * lanes, pieces - 1)));
+    for (int i = 0; i < kBatch - 1; ++i) rest[i] = load(rotated(min(first + i * threads, pieces - 1)));
 #pragma unroll
     for (int i = 0; i < kBatch - 1; ++i) {
-      if (first + i * lanes < pieces) use(turned(first + i * lanes), rest[i]);
+      if (first + i * threads < pieces) use(rotated(first + i * threads), rest[i]);
     }
   }
 };
 
 /// Decodes the walk's pieces of one packed row.
 template <bool kAligned, class Codec, class T>
-__device__ __forceinline__ void decode_row(const Codec& codec, const Walk& walk, const std::uint8_t* codes,
+__device__ __forceinline__ void decode_row(const Codec& codec, const RowWalk& walk, const std::uint8_t* codes,
                                            const std::uint8_t* stored_scales, T* out) {
   using P = Piece<Codec::kBits, kAligned>;
   const RowScales scales = P::template load_scales<typename Codec::Scale>(stored_scales);
   if (may_overflow<T, Codec>(scales)) {
 #pragma unroll 1
-    for (std::uint32_t piece = walk.lane; piece < walk.pieces; piece += walk.lanes) {
+    for (std::uint32_t piece = walk.thread; piece < walk.pieces; piece += walk.threads) {
       P::store(out, piece, P::decode_codes(P::load_codes(codes, piece), [&](int code) {
                  return saturate_finite<T>(codec.template decode<float>(code, scales));
                }));

@@ -20,7 +20,7 @@ __device__ __forceinline__ float max_nan(float a, float b) {
 }
 
 template <bool kAligned, class Codec, class T>
-__device__ __forceinline__ void quantize_row(const Codec& codec, const RowGroups& groups, const Walk& walk,
+__device__ __forceinline__ void quantize_row(const Codec& codec, const RowGroups& groups, const RowWalk& walk,
                                              const RowLayout& layout, const T* x, std::uint8_t* packed) {
   using P = Piece<Codec::kBits, kAligned>;
   using Range = Array<float, 2>;
@@ -50,7 +50,7 @@ __device__ __forceinline__ void quantize_row(const Codec& codec, const RowGroups
     P::store_codes(codes, piece, elements,
                    [&](float value) { return codec.encode(value, fit.bias, fit.gain) & code_mask; });
   });
-  if (walk.lane != 0) return;
+  if (walk.thread != 0) return;
   store_aligned<P::kCodeBytes>(packed + layout.scales,
                                Array<Scale, 2>{narrow<Scale>(stored.scale), narrow<Scale>(stored.bias)});
   if constexpr (std::is_same_v<Codec, Fp8Rows> && !kAligned) {
@@ -62,8 +62,8 @@ __device__ __forceinline__ void quantize_row(const Codec& codec, const RowGroups
 template <bool kAligned, class Codec, class T>
 __global__ void __launch_bounds__(kThreads)
     quantize_kernel(Codec codec, RowPlan plan, RowLayout layout, ConstMatrix x, Table table) {
-  wait_for_turn();
-  const auto convert = [&](const Walk& walk, const void* in, std::uint8_t* out) {
+  begin_dependent_kernel();
+  const auto convert = [&](const RowWalk& walk, const void* in, std::uint8_t* out) {
     quantize_row<kAligned>(codec, plan.groups, walk, layout, static_cast<const T*>(in), out);
   };
   if (plan.shared_bytes > 0)
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Codec, class T>
 __global__ void __launch_bounds__(kThreads) errors_kernel(Codec codec, RowGroups groups, RowLayout layout,
                                                           ConstMatrix x, ConstTable table, RowError* errors) {
-  wait_for_turn();
+  begin_dependent_kernel();
   using P = Piece<Codec::kBits, false>;
   using Sums = Array<double, 2>;
   const auto add = [](Sums a, Sums b) { return Sums{a.at[0] + b.at[0], a.at[1] + b.at[1]}; };
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) errors_kernel(Codec codec, RowGroups
         }
       });
   sums = groups.reduce(sums, add);
-  if (groups.lane() == 0 && groups.row() < groups.rows) errors[row] = {sums.at[0], sums.at[1]};
+  if (groups.thread() == 0 && groups.row() < groups.rows) errors[row] = {sums.at[0], sums.at[1]};
 }
 
 }  // namespace

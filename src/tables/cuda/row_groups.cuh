@@ -15,52 +15,52 @@
 
 namespace hemibit::cuda::tables {
 
-/// A group of 2^lanes_log2 adjacent threads takes each row.
+/// A group of 2^threads_log2 adjacent threads takes each row.
 struct RowGroups {
   std::int64_t rows;
   std::uint32_t pieces;  ///< in a row
-  int lanes_log2;
+  int threads_log2;
 
-  [[nodiscard]] HEMIBIT_HD std::uint32_t lanes() const { return 1U << lanes_log2; }
-  [[nodiscard]] HEMIBIT_HD int rows_per_block() const { return kThreads >> lanes_log2; }
+  [[nodiscard]] HEMIBIT_HD std::uint32_t threads() const { return 1U << threads_log2; }
+  [[nodiscard]] HEMIBIT_HD int rows_per_block() const { return kThreads >> threads_log2; }
   [[nodiscard]] std::int64_t blocks() const { return ceil_div<std::int64_t>(rows, rows_per_block()); }
 
-  [[nodiscard]] __device__ std::uint32_t lane() const { return threadIdx.x & (lanes() - 1); }
-  [[nodiscard]] __device__ int group() const { return threadIdx.x >> lanes_log2; }
+  [[nodiscard]] __device__ std::uint32_t thread() const { return threadIdx.x & (threads() - 1); }
+  [[nodiscard]] __device__ int group() const { return threadIdx.x >> threads_log2; }
   [[nodiscard]] __device__ std::int64_t first_row() const {
     return std::int64_t{blockIdx.x} * rows_per_block();
   }
   [[nodiscard]] __device__ std::int64_t row() const { return first_row() + group(); }
 
   /// A group past the last row has no pieces.
-  [[nodiscard]] __device__ Walk walk() const { return {lane(), lanes(), row() < rows ? pieces : 0}; }
+  [[nodiscard]] __device__ RowWalk walk() const { return {thread(), threads(), row() < rows ? pieces : 0}; }
 
   /// Gives each thread the pairs of its whole group, combined. All threads of the block call it, once.
   template <class T, class Combine>
   __device__ Array<T, 2> reduce(Array<T, 2> pair, const Combine& combine) const {
 #pragma unroll
     for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-      if (distance >= lanes()) return pair;
+      if (distance >= threads()) return pair;
       pair = combine(pair, {__shfl_xor_sync(kWholeWarp, pair.at[0], distance),
                             __shfl_xor_sync(kWholeWarp, pair.at[1], distance)});
     }
-    if (lanes() == kWarpLanes) return pair;
+    if (threads() == kWarpLanes) return pair;
     __shared__ Array<T, 2> of_warps[kThreads / kWarpLanes];
     const unsigned warp = threadIdx.x / kWarpLanes;
     if (threadIdx.x % kWarpLanes == 0) of_warps[warp] = pair;
     __syncthreads();
     static_assert(kThreads == 4 * kWarpLanes);
     pair = combine(pair, of_warps[warp ^ 1]);
-    return lanes() < kThreads ? pair : combine(pair, combine(of_warps[warp ^ 2], of_warps[warp ^ 3]));
+    return threads() < kThreads ? pair : combine(pair, combine(of_warps[warp ^ 2], of_warps[warp ^ 3]));
   }
 };
 
 /// For rows in device memory: a batch of pieces for each thread, and at least 8 threads side by side.
 inline RowGroups direct_groups(std::int64_t rows, std::int64_t pieces) {
-  const std::int64_t lanes =
+  const std::int64_t threads =
       std::max(ceil_div<std::int64_t>(pieces, kBatch), std::min<std::int64_t>(pieces, 8));
   return {rows, static_cast<std::uint32_t>(pieces),
-          std::countr_zero(std::bit_ceil<std::uint32_t>(std::min<std::int64_t>(lanes, kThreads)))};
+          std::countr_zero(std::bit_ceil<std::uint32_t>(std::min<std::int64_t>(threads, kThreads)))};
 }
 
 /// One side of a conversion, in bytes.
@@ -78,7 +78,7 @@ struct RowPlan {
   RowGroups groups;
   int shared_bytes = 0;  ///< 0 if the rows stay in device memory
   int out_offset = 0;    ///< where the output starts in shared memory
-  std::uint32_t turn_mask = 0;
+  std::uint32_t rotation_mask = 0;
 };
 
 inline constexpr int kVectorBytes = 16;
@@ -86,15 +86,16 @@ inline constexpr int kVectorBytes = 16;
 /// `piece_bytes` is the size of a piece's unpacked elements.
 inline RowPlan plan_rows(std::int64_t rows, std::int64_t pieces, int piece_bytes, Side in, Side out) {
   // A thread takes one to two times this much, which outweighs what it spends on its row's scale.
-  constexpr int kLaneBytes = 96;
+  constexpr int kThreadBytes = 96;
   constexpr int kBankRowBytes = 128;
-  const std::int64_t lanes = std::clamp<std::int64_t>(pieces * piece_bytes / kLaneBytes, 1, kThreads);
+  const std::int64_t threads = std::clamp<std::int64_t>(pieces * piece_bytes / kThreadBytes, 1, kThreads);
   RowGroups groups{rows, static_cast<std::uint32_t>(pieces),
-                   std::countr_zero(std::bit_floor<std::uint32_t>(lanes))};
+                   std::countr_zero(std::bit_floor<std::uint32_t>(threads))};
   // A table too small to fill the GPU is bound by latency, so its threads take less.
   const int sm_count = current_gpu().sm_count;
-  while (groups.blocks() < 4 * sm_count && groups.lanes() < kThreads && groups.lanes() * kBatch < pieces) {
-    ++groups.lanes_log2;
+  while (groups.blocks() < 4 * sm_count && groups.threads() < kThreads &&
+         groups.threads() * kBatch < pieces) {
+    ++groups.threads_log2;
   }
   // A run keeps its offset from a 16-byte boundary.
   const auto room = [&](Side side) {
@@ -147,8 +148,8 @@ __device__ __forceinline__ void convert_in_shared(const RowPlan& plan, const voi
 
   // Each row starts at the piece that lies in the banks after those of the group before it.
   const int group = groups.group();
-  const Walk walk{groups.lane(), groups.lanes(), group < rows ? groups.pieces : 0,
-                  group * (groups.lanes() - groups.pieces) & plan.turn_mask};
+  const RowWalk walk{groups.thread(), groups.threads(), group < rows ? groups.pieces : 0,
+                     group * (groups.threads() - groups.pieces) & plan.rotation_mask};
   convert(walk, staged_in + group * in_bytes, staged_out + group * out_bytes);
   __syncthreads();
 

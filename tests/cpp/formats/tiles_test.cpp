@@ -82,7 +82,7 @@ TEST(TileDecoders, WidenedFp6MeetsTheRightColumnOfTheTokens) {
         const int col = (byte / 8 * 16) + tiled_column((kThread % 4 * 4) + (byte % 4));
         const bool is_c = byte / 4 % 2 == c / 2 % 2 && col == pair_col(kThread, c / 2) + (c % 2);
         const float value = codec_of(kFp8E5M2).decode((quads[byte / 4] >> (byte % 4 * 8)) & 0xFF);
-        ASSERT_EQ(value * power_of_two(Fp6Widener::kDeficit), is_c ? codec_of(kFp6).decode(code) : 0);
+        ASSERT_EQ(value * power_of_two(Fp6Widener::kExponentOffset), is_c ? codec_of(kFp6).decode(code) : 0);
       }
     }
   }

@@ -19,13 +19,12 @@ constexpr int kMaxTileTokens = 6;
 /// How far gemv prefetches ahead of the codes that it is decoding.
 constexpr std::int64_t kGemvPrefetchBytes = 4096;
 
-using PanelSums = float[kPanelRows];
+using PanelAccumulators = float[kPanelRows];
 
 /// The operands of one token for one block. The next token's are kSlabSteps further on.
-HEMIBIT_HD Operand* packed_block(const Product& product, std::int64_t token, std::int64_t block) {
+HEMIBIT_HD Operand* packed_block(const Pass& pass, std::int64_t token, std::int64_t block) {
   const std::int64_t slab = block / kBlocksPerSlab;
-  return product.x + (((slab * product.y.rows) + token) * kSlabSteps) +
-         (block % kBlocksPerSlab * kStepsPerBlock);
+  return pass.x + (((slab * pass.y.rows) + token) * kSlabSteps) + (block % kBlocksPerSlab * kStepsPerBlock);
 }
 
 /// Puts the columns of one block in the order in which decoders give them.
@@ -46,48 +45,47 @@ HEMIBIT_HD void pack_block(const void* __restrict x, Operand* __restrict out, Va
 
 /// Pads with zeros, since the padding's zero weights would not cancel a stale NaN.
 template <class T, class Value>
-HEMIBIT_HD void pack_row(const Product& product, std::int64_t token, const void* row, Value value) {
+HEMIBIT_HD void pack_row(const Pass& pass, std::int64_t token, const void* row, Value value) {
   constexpr std::int64_t kBytes = kBlockCols * sizeof(T);
-  const std::int64_t whole_blocks = product.weight.k / kBlockCols;
+  const std::int64_t whole_blocks = pass.weight.k / kBlockCols;
   const auto* x = static_cast<const char*>(row);
   for (std::int64_t block = 0; block < whole_blocks; ++block, x += kBytes) {
-    pack_block<T>(x, packed_block(product, token, block), value);
+    pack_block<T>(x, packed_block(pass, token, block), value);
   }
-  if (const std::int64_t rest = product.weight.k % kBlockCols; rest != 0) {
+  if (const std::int64_t rest = pass.weight.k % kBlockCols; rest != 0) {
     char padded[kBytes] = {};
     std::memcpy(padded, x, rest * sizeof(T));
-    pack_block<T>(padded, packed_block(product, token, whole_blocks), value);
+    pack_block<T>(padded, packed_block(pass, token, whole_blocks), value);
   }
 }
 
-void pack(const Product& product, std::int64_t token, const void* row) {
-  visit(product.y.dtype, [&]<class T>(T) { pack_row<T>(product, token, row, [](T x) { return widen(x); }); });
+void pack(const Pass& pass, std::int64_t token, const void* row) {
+  visit(pass.y.dtype, [&]<class T>(T) { pack_row<T>(pass, token, row, [](T x) { return widen(x); }); });
 }
 
-void pack_codes(const Product& product, std::int64_t token, Format format, const std::uint8_t* codes) {
+void pack_codes(const Pass& pass, std::int64_t token, Format format, const std::uint8_t* codes) {
   const Minifloat codec = codec_of(format);
-  pack_row<std::uint8_t>(product, token, codes,
-                         [codec](std::uint8_t code) { return codec.decode_any(code); });
+  pack_row<std::uint8_t>(pass, token, codes, [codec](std::uint8_t code) { return codec.decode_any(code); });
 }
 
 /// Scales the sums of one panel, adds the bias and rounds them into y.
-void write_outputs(const Product& product, std::int64_t panel, std::int64_t first_token, std::int64_t tokens,
-                   const PanelSums* sums, float gain) {
-  visit(product.y.dtype, [&]<class T>(T) {
+void write_outputs(const Pass& pass, std::int64_t panel, std::int64_t first_token, std::int64_t tokens,
+                   const PanelAccumulators* acc, float gain) {
+  visit(pass.y.dtype, [&]<class T>(T) {
     const std::int64_t first_row = panel * kPanelRows;
-    const std::int64_t rows = smaller(kPanelRows, product.weight.n - first_row);
-    const float* scale = product.weight.scale + first_row;
+    const std::int64_t rows = smaller(kPanelRows, pass.weight.n - first_row);
+    const float* scale = pass.weight.scale + first_row;
     float bias[kPanelRows] = {};
-    if (product.bias != nullptr) {
-      for (std::int64_t row = 0; row < rows; ++row) bias[row] = widen(load<T>(product.bias, first_row + row));
+    if (pass.bias != nullptr) {
+      for (std::int64_t row = 0; row < rows; ++row) bias[row] = widen(load<T>(pass.bias, first_row + row));
     }
-    void* const y = product.y.data;
+    void* const y = pass.y.data;
     for (std::int64_t token = 0; token < tokens; ++token) {
-      const std::int64_t start = ((first_token + token) * product.y.stride) + first_row;
+      const std::int64_t start = ((first_token + token) * pass.y.stride) + first_row;
       const float x_scale =
-          product.x_scale != nullptr ? product.x_scale[(first_token + token) * product.x_scale_stride] : 1;
+          pass.x_scale != nullptr ? pass.x_scale[(first_token + token) * pass.x_scale_stride] : 1;
       for (std::int64_t row = 0; row < rows; ++row) {
-        store(y, start + row, narrow<T>((sums[token][row] * gain * x_scale * scale[row]) + bias[row]));
+        store(y, start + row, narrow<T>((acc[token][row] * gain * x_scale * scale[row]) + bias[row]));
       }
     }
   });
@@ -96,21 +94,21 @@ void write_outputs(const Product& product, std::int64_t panel, std::int64_t firs
 /// The partial sums of kTokens tokens by kVectors vectors of rows, in registers.
 template <int kTokens, int kVectors>
 struct Tile {
-  HEMIBIT_HD void read(const PanelSums* from, std::int64_t row) {
+  HEMIBIT_HD void read(const PanelAccumulators* from, std::int64_t row) {
 #pragma GCC unroll 32
     for (int i = 0; i < kTokens * kVectors; ++i) {
-      sums[i / kVectors][i % kVectors] = load<Floats>(from[i / kVectors] + row, i % kVectors);
+      acc[i / kVectors][i % kVectors] = load<Floats>(from[i / kVectors] + row, i % kVectors);
     }
   }
 
-  HEMIBIT_HD void write(PanelSums* to, std::int64_t row) const {
+  HEMIBIT_HD void write(PanelAccumulators* to, std::int64_t row) const {
 #pragma GCC unroll 32
     for (int i = 0; i < kTokens * kVectors; ++i) {
-      store(to[i / kVectors] + row, i % kVectors, sums[i / kVectors][i % kVectors]);
+      store(to[i / kVectors] + row, i % kVectors, acc[i / kVectors][i % kVectors]);
     }
   }
 
-  Floats sums[kTokens][kVectors];
+  Floats acc[kTokens][kVectors];
 };
 
 /// The widest tile of `tokens` tokens whose sums fit in `registers`.
@@ -120,15 +118,15 @@ constexpr int tile_vectors(int tokens, int registers) {
   return vectors;
 }
 
-/// Adds one block's products to `sums`, straight from its codes.
+/// Adds one block's products to `acc`, straight from its codes.
 template <int kTokens, class Decoder>
 HEMIBIT_HD void multiply_block(const Decoder& decoder, const std::uint8_t* block, const Operand* x,
-                               PanelSums* sums) {
+                               PanelAccumulators* acc) {
   constexpr int kVectors = tile_vectors(kTokens, kVectorRegisters / 2);  // the decoder needs the other half
   Tile<kTokens, kVectors> tile;
 #pragma GCC unroll 1
   for (std::int64_t row = 0; row < kPanelRows; row += kVectors * kLanes) {
-    tile.read(sums, row);
+    tile.read(acc, row);
 #pragma GCC unroll 16
     for (int pair = 0; pair < kBlockPairs; ++pair) {
 #pragma GCC unroll 8
@@ -139,30 +137,30 @@ HEMIBIT_HD void multiply_block(const Decoder& decoder, const std::uint8_t* block
           const int step = i / kTokens;
           const int token = i % kTokens;
           const Operand operand = x[(token * kSlabSteps) + step + (std::int64_t{pair} * kStepsPerPair)];
-          Floats& sum = tile.sums[token][vector];
+          Floats& sum = tile.acc[token][vector];
           sum = multiply_add(w.steps[step], broadcast(operand), sum);
         }
       }
     }
-    tile.write(sums, row);
+    tile.write(acc, row);
   }
 }
 
 template <class Decoder, int kTokens = Decoder::kMaxGemvTokens>
-void gemv(const Product& product, std::int64_t first_panel, std::int64_t end_panel) {
+void gemv(const Pass& pass, std::int64_t first_panel, std::int64_t end_panel) {
   if constexpr (kTokens > 1) {
-    if (product.y.rows < kTokens) return gemv<Decoder, kTokens - 1>(product, first_panel, end_panel);
+    if (pass.y.rows < kTokens) return gemv<Decoder, kTokens - 1>(pass, first_panel, end_panel);
   }
-  const Decoder decoder(product.weight.format);
-  const std::int64_t blocks = count_blocks(product.weight.k);
-  const std::uint8_t* codes = product.weight.codes + (first_panel * blocks * Decoder::kBlockBytes);
+  const Decoder decoder(pass.weight.format);
+  const std::int64_t blocks = count_blocks(pass.weight.k);
+  const std::uint8_t* codes = pass.weight.codes + (first_panel * blocks * Decoder::kBlockBytes);
   for (std::int64_t panel = first_panel; panel < end_panel; ++panel) {
-    alignas(kVectorBytes) PanelSums sums[kTokens] = {};
+    alignas(kVectorBytes) PanelAccumulators acc[kTokens] = {};
     for (std::int64_t block = 0; block < blocks; ++block, codes += Decoder::kBlockBytes) {
       prefetch<Cache::kL1>(codes, kGemvPrefetchBytes, Decoder::kBlockBytes);
-      multiply_block<kTokens>(decoder, codes, packed_block(product, 0, block), sums);
+      multiply_block<kTokens>(decoder, codes, packed_block(pass, 0, block), acc);
     }
-    write_outputs(product, panel, 0, kTokens, sums, decoder.gain());
+    write_outputs(pass, panel, 0, kTokens, acc, decoder.gain());
   }
 }
 
@@ -194,12 +192,12 @@ struct Lookahead {
 constexpr std::int64_t kStepsPerRound = 4;
 constexpr std::int64_t kTileBytesPerStep = kMaxTileTokens * sizeof(Operand);
 
-/// Adds the products of a decoded slab and up to kTokens tokens to `sums`.
+/// Adds the products of a decoded slab and up to kTokens tokens to `acc`.
 template <int kTokens = kMaxTileTokens>
 [[gnu::noinline]] void multiply_slab(std::int64_t tokens, std::int64_t steps, const GemmScratch& scratch,
-                                     const Operand* x, PanelSums* sums, Lookahead ahead) {
+                                     const Operand* x, PanelAccumulators* acc, Lookahead ahead) {
   if constexpr (kTokens > 1) {
-    if (tokens < kTokens) return multiply_slab<kTokens - 1>(tokens, steps, scratch, x, sums, ahead);
+    if (tokens < kTokens) return multiply_slab<kTokens - 1>(tokens, steps, scratch, x, acc, ahead);
   }
   constexpr int kVectors = tile_vectors(kTokens, kVectorRegisters * 3 / 4);
   constexpr std::int64_t kRounds = kPanelRows / (kVectors * kLanes) * kSlabSteps / kStepsPerRound;
@@ -207,7 +205,7 @@ template <int kTokens = kMaxTileTokens>
   Tile<kTokens, kVectors> tile;
 #pragma GCC unroll 1
   for (std::int64_t row = 0; row < kPanelRows; row += kVectors * kLanes) {
-    tile.read(sums, row);
+    tile.read(acc, row);
 #pragma GCC unroll 1
     for (std::int64_t round = 0; round < steps; round += kStepsPerRound) {
       prefetch<Cache::kL1>(ahead.x, round * kTileBytesPerStep, kStepsPerRound * kTileBytesPerStep);
@@ -221,44 +219,44 @@ template <int kTokens = kMaxTileTokens>
           const Operands operand = broadcast(x[(token * kSlabSteps) + step]);
 #pragma GCC unroll 16
           for (int vector = 0; vector < kVectors; ++vector) {
-            Floats& sum = tile.sums[token][vector];
+            Floats& sum = tile.acc[token][vector];
             sum = multiply_add(load<Operands>(scratch.weights[step] + row, vector), operand, sum);
           }
         }
       }
     }
-    tile.write(sums, row);
+    tile.write(acc, row);
   }
 }
 
 template <class Decoder>
-void gemm(const Product& product, std::int64_t panel, std::int64_t first_token, std::int64_t tokens,
+void gemm(const Pass& pass, std::int64_t panel, std::int64_t first_token, std::int64_t tokens,
           GemmScratch& scratch) {
-  const Decoder decoder(product.weight.format);
-  const std::int64_t blocks = count_blocks(product.weight.k);
-  const std::uint8_t* codes = product.weight.codes + (panel * blocks * Decoder::kBlockBytes);
+  const Decoder decoder(pass.weight.format);
+  const std::int64_t blocks = count_blocks(pass.weight.k);
+  const std::uint8_t* codes = pass.weight.codes + (panel * blocks * Decoder::kBlockBytes);
   const auto tiles = ceil_div<std::int64_t>(tokens, kMaxTileTokens);
   const std::int64_t share = ceil_div(kBlocksPerSlab * Decoder::kBlockBytes, tiles);
 
-  std::memset(scratch.sums, 0, tokens * sizeof(PanelSums));
+  std::memset(scratch.acc, 0, tokens * sizeof(PanelAccumulators));
   for (std::int64_t block = 0; block < blocks; block += kBlocksPerSlab) {
     const std::int64_t steps = smaller(kSlabSteps, (blocks - block) * kStepsPerBlock);
     for (std::int64_t step = 0; step < steps; step += kStepsPerBlock, codes += Decoder::kBlockBytes) {
       decode_block(decoder, codes, scratch.weights + step);
     }
-    const Operand* x = packed_block(product, first_token, block);
+    const Operand* x = packed_block(pass, first_token, block);
     const std::int64_t next_block = block + kBlocksPerSlab < blocks ? block + kBlocksPerSlab : 0;
     // Tiles are of even size, since one of few tokens cannot keep the multipliers busy.
     for (std::int64_t tile = 0, token = 0; tile < tiles; ++tile) {
       const std::int64_t count = (tokens / tiles) + (tile < tokens % tiles ? 1 : 0);
-      const Operand* next_x = tile + 1 < tiles ? x + ((token + count) * kSlabSteps)
-                                               : packed_block(product, first_token, next_block);
-      multiply_slab(count, steps, scratch, x + (token * kSlabSteps), scratch.sums + token,
+      const Operand* next_x =
+          tile + 1 < tiles ? x + ((token + count) * kSlabSteps) : packed_block(pass, first_token, next_block);
+      multiply_slab(count, steps, scratch, x + (token * kSlabSteps), scratch.acc + token,
                     {next_x, codes, tile * share, share});
       token += count;
     }
   }
-  write_outputs(product, panel, first_token, tokens, scratch.sums, decoder.gain());
+  write_outputs(pass, panel, first_token, tokens, scratch.acc, decoder.gain());
 }
 
 template <class Decoder>

@@ -17,11 +17,11 @@ namespace hemibit::cuda::sm90 {
 
 /// Where a thread's share of a part of a tile lies in a 16-bit y.
 template <TileShape kTile>
-class OutputPlace {
+class OutputCoord {
  public:
-  __device__ explicit OutputPlace(Place place, int part = 0)
-      : row_(place.band * kTileRows + pair_row(threadIdx.x, 0)),
-        token_(place.token + part * kTile.part_tokens() + threadIdx.x % 4 * 2) {}
+  __device__ explicit OutputCoord(TileCoord coord, int part = 0)
+      : row_(coord.row_block * kTileRows + pair_row(threadIdx.x, 0)),
+        token_(coord.token + part * kTile.part_tokens() + threadIdx.x % 4 * 2) {}
 
   /// The first of the thread's two rows, and of its tokens.
   __device__ int row() const { return row_; }
@@ -85,19 +85,19 @@ class RowScaledEpilogue {
     float factor;   ///< a power of two that the mainloop left out of its sums
   };
 
-  __device__ __forceinline__ RowScaledEpilogue(const Params& params, Place place) : params_(params) {
+  __device__ __forceinline__ RowScaledEpilogue(const Params& params, TileCoord coord) : params_(params) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      scale_[r] = params.scale[OutputPlace<kTile>(place).clamped_row(params.y, r)];
+      scale_[r] = params.scale[OutputCoord<kTile>(coord).clamped_row(params.y, r)];
       bias_[r] =
-          params.bias != nullptr ? params.bias[OutputPlace<kTile>(place).clamped_row(params.y, r)] : T{};
+          params.bias != nullptr ? params.bias[OutputCoord<kTile>(coord).clamped_row(params.y, r)] : T{};
     }
   }
 
-  __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
-    OutputPlace<kTile>(place, part).store(params_.y, [&](int j, int c) {
+  __device__ __forceinline__ void store(TileCoord coord, int part, const float* acc) const {
+    OutputCoord<kTile>(coord, part).store(params_.y, [&](int j, int c) {
       const auto finish = [&](int r) {
-        return fmaf(sums[4 * j + 2 * r + c] * params_.factor, scale_[r], widen(bias_[r]));
+        return fmaf(acc[4 * j + 2 * r + c] * params_.factor, scale_[r], widen(bias_[r]));
       };
       return narrow_pair<T>(finish(0), finish(1));
     });
@@ -129,16 +129,16 @@ struct alignas(float2) WarpScales {
 template <class Weights, TileShape kTile>
 class StagedScales {
  public:
-  __device__ __forceinline__ StagedScales(const BothScales& params, Place place) {
+  __device__ __forceinline__ StagedScales(const BothScales& params, TileCoord coord) {
     const int lane = threadIdx.x % 32;
-    const int row = OutputPlace<kTile>(place).clamped_row(params.y, lane % 2);
+    const int row = OutputCoord<kTile>(coord).clamped_row(params.y, lane % 2);
     __pipeline_wait_prior(0);  // the copies for a tile that was handed over
     __syncwarp();
     if (lane % 4 < 2)
       __pipeline_memcpy_async(&scales().rows[lane / 4][lane % 2],
                               params.row_scale + row * params.row_scale_stride, sizeof(float));
     for (int i = lane; i < kTile.tokens; i += 32) {
-      const int token = min(place.token + i, static_cast<int>(params.y.rows) - 1);
+      const int token = min(coord.token + i, static_cast<int>(params.y.rows) - 1);
       __pipeline_memcpy_async(&scales().tokens[i], params.token_scale + token * params.token_scale_stride,
                               sizeof(float));
     }
@@ -189,30 +189,30 @@ class BothScaledEpilogue : StagedScales<Weights, kTile> {
  public:
   using Params = BothScales;
 
-  __device__ __forceinline__ BothScaledEpilogue(const Params& params, Place place)
-      : Scales(params, place), params_(params) {}
+  __device__ __forceinline__ BothScaledEpilogue(const Params& params, TileCoord coord)
+      : Scales(params, coord), params_(params) {}
 
-  __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
+  __device__ __forceinline__ void store(TileCoord coord, int part, const float* acc) const {
     Scales::wait();
-    params_.y.dtype == DType::kFloat16 ? store_as<Float16>(OutputPlace<kTile>(place, part), part, sums)
-                                       : store_as<BFloat16>(OutputPlace<kTile>(place, part), part, sums);
+    params_.y.dtype == DType::kFloat16 ? store_as<Float16>(OutputCoord<kTile>(coord, part), part, acc)
+                                       : store_as<BFloat16>(OutputCoord<kTile>(coord, part), part, acc);
   }
 
  private:
   template <class T>
-  __device__ __forceinline__ void store_as(OutputPlace<kTile> place, int part, const float* sums) const {
+  __device__ __forceinline__ void store_as(OutputCoord<kTile> coord, int part, const float* acc) const {
     float scale[2];
     float bias[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       scale[r] = Scales::row_scale(r);
       bias[r] = params_.bias != nullptr
-                    ? widen(T{params_.bias[place.clamped_row(params_.y, Scales::row_of(r))]})
+                    ? widen(T{params_.bias[coord.clamped_row(params_.y, Scales::row_of(r))]})
                     : 0;
     }
-    place.store(params_.y, [&](int j, int c) {
+    coord.store(params_.y, [&](int j, int c) {
       const auto finish = [&](int r) {
-        return fmaf(sums[4 * j + 2 * r + c] * Weights::kFactor * Scales::token_scale(part, j, c), scale[r],
+        return fmaf(acc[4 * j + 2 * r + c] * Weights::kFactor * Scales::token_scale(part, j, c), scale[r],
                     bias[r]);
       };
       return Scales::in_row_order(narrow_pair<T>(finish(0), finish(1)));

@@ -1,4 +1,4 @@
-// The two epilogues of 2:4 activations: the one that makes them, and the one of the product that takes them.
+// The two epilogues of 2:4 activations: the one that makes them, and the one of the GEMM that takes them.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@ namespace hemibit::cuda::sm90 {
 
 /// hidden[token, row] = bfloat16(relu(y[token, row])^2), in one of the forms of Hidden.
 template <class Weights, TileShape kTile>
-class HiddenEpilogue : StagedScales<Weights, kTile> {
+class SquaredReluEpilogue : StagedScales<Weights, kTile> {
   using Scales = StagedScales<Weights, kTile>;
 
  public:
@@ -20,14 +20,15 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
     Hidden hidden;
   };
 
-  __device__ __forceinline__ HiddenEpilogue(const Params& params, Place place)
-      : Scales(params.scales, place), params_(params) {}
+  __device__ __forceinline__ SquaredReluEpilogue(const Params& params, TileCoord coord)
+      : Scales(params.scales, coord), params_(params) {}
 
-  __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
+  __device__ __forceinline__ void store(TileCoord coord, int part, const float* acc) const {
     Scales::wait();
     const Matrix& y = params_.scales.y;
-    place.band = opaque(place.band);  // or the addresses of all three forms are kept from part to part
-    const OutputPlace<kTile> output(place, part);
+    coord.row_block =
+        opaque(coord.row_block);  // or the addresses of all three forms are kept from part to part
+    const OutputCoord<kTile> output(coord, part);
     float scale[2];
     float bias[2];
 #pragma unroll
@@ -42,7 +43,7 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
     const auto pair_of = [&](int j, int c) {
       const auto finish = [&](int r) {
         return squared_relu(
-            fmaf(sums[4 * j + 2 * r + c] * Scales::token_scale(part, j, c), scale[r], bias[r]));
+            fmaf(acc[4 * j + 2 * r + c] * Scales::token_scale(part, j, c), scale[r], bias[r]));
       };
       return Scales::in_row_order(narrow_pair<BFloat16>(finish(0), finish(1)));
     };
@@ -59,7 +60,7 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
   /// A group's four rows belong to lanes l and l + 4, which hold the same two tokens of every eight. They
   /// trade pairs, so that the lower lane has the first token's whole group, and the upper one the second's.
   template <bool kCompresses, class PairOf>
-  __device__ __forceinline__ void store_groups(OutputPlace<kTile> output, PairOf pair_of) const {
+  __device__ __forceinline__ void store_groups(OutputCoord<kTile> output, PairOf pair_of) const {
     const Matrix& y = params_.scales.y;
     // Or what follows from it would be computed once for all tiles, and take up registers.
     const int lane = opaque(threadIdx.x % 32);
@@ -84,7 +85,7 @@ class HiddenEpilogue : StagedScales<Weights, kTile> {
       const HiddenGroup group(upper ? traded : pairs[0], upper ? pairs[1] : traded);
       const bool exists = col < y.cols && 8 * j < tokens_left;
       if constexpr (kCompresses) {
-        if (exists) write_aligned(target, group.survivors());
+        if (exists) write_aligned(target, group.kept_values());
         nibbles |= group.nibble << (16 * (j % 2));
         if (j % 2 == 0 && j + 1 < kTile.part_tokens() / 8) continue;
         nibbles <<= lane / 8 * 4;
@@ -118,27 +119,26 @@ class SwappedEpilogue : StagedScales<Weights, kTile> {
     const std::uint16_t* bias;
   };
 
-  __device__ __forceinline__ SwappedEpilogue(const Params& params, Place place)
-      : Scales(params.scales, place), params_(params) {
-    const int col = place.token + threadIdx.x % 32 * 16;
+  __device__ __forceinline__ SwappedEpilogue(const Params& params, TileCoord coord)
+      : Scales(params.scales, coord), params_(params) {
+    const int col = coord.token + threadIdx.x % 32 * 16;
     if (params.bias != nullptr &&
-        col < min(place.token + kTile.tokens, static_cast<int>(params.scales.y.rows)))
+        col < min(coord.token + kTile.tokens, static_cast<int>(params.scales.y.rows)))
       prefetch_l1(params.bias + col);
   }
 
-  __device__ __forceinline__ void store(Place place, int part, const float* sums) const {
+  __device__ __forceinline__ void store(TileCoord coord, int part, const float* acc) const {
     Scales::wait();
-    const OutputPlace<kTile> output(place, part);
+    const OutputCoord<kTile> output(coord, part);
     const auto store_in = [&]<class T>(T) {
-      params_.bias != nullptr ? store_as<T, true>(output, part, sums)
-                              : store_as<T, false>(output, part, sums);
+      params_.bias != nullptr ? store_as<T, true>(output, part, acc) : store_as<T, false>(output, part, acc);
     };
     params_.scales.y.dtype == DType::kFloat16 ? store_in(Float16{}) : store_in(BFloat16{});
   }
 
  private:
   template <class T, bool kHasBias>
-  __device__ __forceinline__ void store_as(OutputPlace<kTile> output, int part, const float* sums) const {
+  __device__ __forceinline__ void store_as(OutputCoord<kTile> output, int part, const float* acc) const {
     const Matrix& y = params_.scales.y;
     const int cols_left = static_cast<int>(y.rows) - output.token();
     const bool in_fours = rows_are_aligned(y.data, 2 * y.stride, 8) && y.rows % 4 == 0;
@@ -168,7 +168,7 @@ class SwappedEpilogue : StagedScales<Weights, kTile> {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
           const auto finish = [&](int c) {
-            return fmaf(sums[4 * j + 2 * r + c] * scale[r], Scales::token_scale(part, j, c), bias[c]);
+            return fmaf(acc[4 * j + 2 * r + c] * scale[r], Scales::token_scale(part, j, c), bias[c]);
           };
           pairs[r][j - first] = narrow_pair<T>(finish(0), finish(1));
         }

@@ -1,7 +1,7 @@
-// The ways in which a consumer sums FP8 products. The tensor cores keep few bits of a running sum, so
-// the accurate ones let them sum one step or two, and add that in float32.
+// The ways in which a consumer sums FP8 GEMMs. The tensor cores keep few bits of a running sum, so
+// the accurate ones let them sum one K block or two, and add that in float32.
 //
-// Each takes and releases the stages of `steps` >= 1 steps.
+// Each takes and releases the stages of `k_blocks` >= 1 K blocks.
 #pragma once
 
 #include <cstdint>
@@ -12,95 +12,98 @@
 namespace hemibit::cuda::sm90 {
 
 /// The sums stay in the tensor cores. A stage is fetched while the wgmmas of the one before it run.
-template <class Weights, class TokenCode, int kTokens, class Stages>
-__device__ __forceinline__ void sum_in_tensor_cores(Stages& ring, int steps, float (&sums)[kTokens / 2]) {
+template <class Weights, class TokenCode, int kTokens, class Pipeline>
+__device__ __forceinline__ void accumulate_in_tensor_cores(Pipeline& pipeline, int k_blocks,
+                                                           float (&acc)[kTokens / 2]) {
   const typename Weights::Fetcher fetch{};
   std::uint32_t fragments[2][2][Weights::kHalfRegisters];
-  const auto step = [&]<int kSet, bool kFirst = false>() {
-    const auto& stage = ring.take();
+  const auto k_block = [&]<int kSet, bool kFirst = false>() {
+    const auto& stage = pipeline.consumer_wait();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       fetch(stage.weights, half, fragments[kSet][half]);
-      pin(fragments[kSet][half]);
+      fence_operands(fragments[kSet][half]);
     }
     cute::warpgroup_arrive();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Weights::template multiply<TokenCode, kTokens>(sums, fragments[kSet][half],
+      Weights::template multiply<TokenCode, kTokens>(acc, fragments[kSet][half],
                                                      descriptor_of(stage.tokens) + 4 * half, true);
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
-    if constexpr (!kFirst) ring.release(2);
+    if constexpr (!kFirst) pipeline.consumer_release(2);
   };
-  pin(sums);
-  step.template operator()<0, true>();
+  fence_operands(acc);
+  k_block.template operator()<0, true>();
 #pragma unroll 1
-  for (; steps > 2; steps -= 2) {
-    step.template operator()<1>();
-    step.template operator()<0>();
+  for (; k_blocks > 2; k_blocks -= 2) {
+    k_block.template operator()<1>();
+    k_block.template operator()<0>();
   }
-  if (steps == 2) step.template operator()<1>();
+  if (k_blocks == 2) k_block.template operator()<1>();
   cute::warpgroup_wait<0>();
-  pin(sums);
-  ring.release(1);
+  fence_operands(acc);
+  pipeline.consumer_release(1);
 }
 
-/// The same for a wide tile that leaves room for a quantizer. It holds one step's fragments instead of two,
-/// and multiplies the tokens in two slices, as ptxas refuses a wgmma that outgrows the registers of the
+/// The same for a wide tile that leaves room for a quantizer. It holds one K block's fragments instead of
+/// two, and multiplies the tokens in two slices, as ptxas refuses a wgmma that outgrows the registers of the
 /// launch.
-template <class Weights, class TokenCode, int kTokens, class Stages>
-__device__ __forceinline__ void sum_in_few_registers(Stages& ring, int steps, float (&sums)[kTokens / 2]) {
+template <class Weights, class TokenCode, int kTokens, class Pipeline>
+__device__ __forceinline__ void accumulate_in_few_registers(Pipeline& pipeline, int k_blocks,
+                                                            float (&acc)[kTokens / 2]) {
   constexpr int kWidth = kTokens / 2;
   const typename Weights::Fetcher fetch{};
   std::uint32_t fragments[2][Weights::kHalfRegisters];
-  pin(sums);
+  fence_operands(acc);
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    const auto& stage = ring.take();
+  for (int k_block = 0; k_block < k_blocks; ++k_block) {
+    const auto& stage = pipeline.consumer_wait();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       fetch(stage.weights, half, fragments[half]);
-      pin(fragments[half]);
+      fence_operands(fragments[half]);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int slice = 0; slice < 2; ++slice) {
-        const std::uint32_t tokens = descriptor_of(stage.tokens) + slice * kWidth * kStepCols / 16 + 4 * half;
-        Weights::template multiply<TokenCode, kWidth>(sums + slice * kWidth / 2, fragments[half], tokens,
+        const std::uint32_t tokens = descriptor_of(stage.tokens) + slice * kWidth * kBlockK / 16 + 4 * half;
+        Weights::template multiply<TokenCode, kWidth>(acc + slice * kWidth / 2, fragments[half], tokens,
                                                       true);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      if (half == 0 && step > 0) ring.release(2);
+      if (half == 0 && k_block > 0) pipeline.consumer_release(2);
     }
   }
   cute::warpgroup_wait<0>();
-  pin(sums);
-  ring.release(1);
+  fence_operands(acc);
+  pipeline.consumer_release(1);
 }
 
 /// The moves of the accurate ways. Two sets of sums of a wide tile would not fit the registers, so its tokens
 /// are multiplied a slice at a time.
-template <class Weights, class TokenCode, int kTokens, class Stages>
+template <class Weights, class TokenCode, int kTokens, class Pipeline>
 class Promoter {
  public:
   static constexpr int kSlices = kTokens > 128 ? 2 : 1;
 
-  __device__ __forceinline__ Promoter(Stages& ring, float (&sums)[kTokens / 2]) : ring_(ring), sums_(sums) {}
+  __device__ __forceinline__ Promoter(Pipeline& pipeline, float (&acc)[kTokens / 2])
+      : pipeline_(pipeline), acc_(acc) {}
 
-  __device__ __forceinline__ void take() { stage_ = &ring_.take(); }
+  __device__ __forceinline__ void next_stage() { stage_ = &pipeline_.consumer_wait(); }
 
   /// The wgmmas that read this half's registers must have retired.
   __device__ __forceinline__ void fetch(int half) { fetch_(stage_->weights, half, fragments_[half]); }
 
-  /// Issues half a step as a group of its own.
+  /// Issues half a K block as a group of its own.
   __device__ __forceinline__ void multiply(int slice, int half, bool accumulate) {
     cute::warpgroup_arrive();
     issue(slice, half, accumulate);
     cute::warpgroup_commit_batch();
   }
 
-  /// Issues a whole step as one group, which starts new partial sums.
+  /// Issues a whole K block as one group, which starts new partial sums.
   __device__ __forceinline__ void multiply(int slice) {
     cute::warpgroup_arrive();
     issue(slice, 0, false);
@@ -109,109 +112,110 @@ class Promoter {
   }
 
   /// Before the first wgmma on a fetched half.
-  __device__ __forceinline__ void settle(int half) { pin(fragments_[half]); }
+  __device__ __forceinline__ void fence(int half) { fence_operands(fragments_[half]); }
 
   __device__ __forceinline__ void retire() {
     cute::warpgroup_wait<0>();
-    pin(partial_);
+    fence_operands(partial_);
   }
 
   __device__ __forceinline__ void add(int slice) {
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) sums_[slice * kWidth / 2 + i] += partial_[i];
-    pin(sums_);
-    pin(partial_);
+    for (int i = 0; i < kWidth / 2; ++i) acc_[slice * kWidth / 2 + i] += partial_[i];
+    fence_operands(acc_);
+    fence_operands(partial_);
   }
 
  private:
   static constexpr int kWidth = kTokens / kSlices;
 
   __device__ __forceinline__ void issue(int slice, int half, bool accumulate) {
-    const std::uint32_t tokens = descriptor_of(stage_->tokens) + slice * kWidth * kStepCols / 16 + 4 * half;
+    const std::uint32_t tokens = descriptor_of(stage_->tokens) + slice * kWidth * kBlockK / 16 + 4 * half;
     Weights::template multiply<TokenCode, kWidth>(partial_, fragments_[half], tokens, accumulate);
   }
 
-  Stages& ring_;
-  float (&sums_)[kTokens / 2];
+  Pipeline& pipeline_;
+  float (&acc_)[kTokens / 2];
   typename Weights::Fetcher fetch_;
-  const typename Stages::Stage* stage_;
+  const typename Pipeline::Stage* stage_;
   std::uint32_t fragments_[2][Weights::kHalfRegisters];
   float partial_[kWidth / 2] = {};
 };
 
 /// The same additions for a token in a tile of any width. One consumer should multiply while the other adds,
 /// so the next stage's fragments are asked for before the additions.
-template <class Weights, class TokenCode, int kTokens, class Stages>
-__device__ __forceinline__ void promote_every_step(Stages& ring, int steps, float (&sums)[kTokens / 2]) {
-  Promoter<Weights, TokenCode, kTokens, Stages> moves(ring, sums);
+template <class Weights, class TokenCode, int kTokens, class Pipeline>
+__device__ __forceinline__ void promote_every_k_block(Pipeline& pipeline, int k_blocks,
+                                                      float (&acc)[kTokens / 2]) {
+  Promoter<Weights, TokenCode, kTokens, Pipeline> promoter(pipeline, acc);
   const auto next_stage = [&] {
-    moves.take();
-    moves.fetch(0);
-    moves.fetch(1);
+    promoter.next_stage();
+    promoter.fetch(0);
+    promoter.fetch(1);
   };
-  const auto step = [&]<bool kLast>() {
-    moves.settle(0);
-    moves.settle(1);
-    if constexpr (moves.kSlices == 2) {
-      moves.multiply(0);
-      moves.retire();
-      moves.add(0);
+  const auto k_block = [&]<bool kLast>() {
+    promoter.fence(0);
+    promoter.fence(1);
+    if constexpr (promoter.kSlices == 2) {
+      promoter.multiply(0);
+      promoter.retire();
+      promoter.add(0);
     }
-    moves.multiply(moves.kSlices - 1);
-    moves.retire();
-    ring.release(1);
+    promoter.multiply(promoter.kSlices - 1);
+    promoter.retire();
+    pipeline.consumer_release(1);
     if constexpr (!kLast) next_stage();
-    moves.add(moves.kSlices - 1);
+    promoter.add(promoter.kSlices - 1);
   };
   next_stage();
 #pragma unroll 1
-  for (int i = 1; i < steps; ++i) step.template operator()<false>();
-  step.template operator()<true>();
+  for (int i = 1; i < k_blocks; ++i) k_block.template operator()<false>();
+  k_block.template operator()<true>();
 }
 
-/// Half as many additions. Two slices take turns, so that each step's fragments are fetched once:
+/// Half as many additions. Two slices take turns, so that each K block's fragments are fetched once:
 ///
-///   steps     0   1   2   3   4
+///   K blocks     0   1   2   3   4
 ///   slice 0   -   +---+   +---+
 ///   slice 1   +---+   +---+   -
-template <class Weights, class TokenCode, int kTokens, class Stages>
-__device__ __forceinline__ void promote_every_other_step(Stages& ring, int steps,
-                                                         float (&sums)[kTokens / 2]) {
-  Promoter<Weights, TokenCode, kTokens, Stages> moves(ring, sums);
+template <class Weights, class TokenCode, int kTokens, class Pipeline>
+__device__ __forceinline__ void promote_every_other_k_block(Pipeline& pipeline, int k_blocks,
+                                                            float (&acc)[kTokens / 2]) {
+  Promoter<Weights, TokenCode, kTokens, Pipeline> promoter(pipeline, acc);
   const auto refill = [&](int half) {
-    moves.fetch(half);
-    moves.settle(half);
+    promoter.fetch(half);
+    promoter.fence(half);
   };
   // Issues the present stage and the next one, and releases the first.
-  const auto two_steps = [&]<int kSlice>() {
-    moves.multiply(kSlice, 0, false);
-    moves.multiply(kSlice, 1, true);
-    moves.take();
+  const auto two_k_blocks = [&]<int kSlice>() {
+    promoter.multiply(kSlice, 0, false);
+    promoter.multiply(kSlice, 1, true);
+    promoter.next_stage();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       cute::warpgroup_wait<1>();
-      if (half == 1) ring.release(2);
+      if (half == 1) pipeline.consumer_release(2);
       refill(half);
-      moves.multiply(kSlice, half, true);
+      promoter.multiply(kSlice, half, true);
     }
   };
-  const auto promote = [&]<int kSlice, int kSteps>() {
-    kSteps == 2 ? two_steps.template operator()<kSlice>() : moves.multiply(kSlice);
-    moves.retire();
-    moves.add(kSlice);
+  const auto promote = [&]<int kSlice, int kKBlocks>() {
+    kKBlocks == 2 ? two_k_blocks.template operator()<kSlice>() : promoter.multiply(kSlice);
+    promoter.retire();
+    promoter.add(kSlice);
   };
 
-  moves.take();
+  promoter.next_stage();
   refill(0);
   refill(1);
-  if constexpr (moves.kSlices == 2) {
+  if constexpr (promoter.kSlices == 2) {
     promote.template operator()<0, 1>();
 #pragma unroll 1
-    for (; steps > 2; steps -= 2) {
+    for (; k_blocks > 2; k_blocks -= 2) {
       promote.template operator()<1, 2>();
       promote.template operator()<0, 2>();
     }
-    if (steps == 2) {
+    if (k_blocks == 2) {
       promote.template operator()<1, 2>();
       promote.template operator()<0, 1>();
     } else {
@@ -219,20 +223,20 @@ __device__ __forceinline__ void promote_every_other_step(Stages& ring, int steps
     }
   } else {
 #pragma unroll 1
-    for (; steps > 2; steps -= 2) {
-      two_steps.template operator()<0>();
-      moves.take();
+    for (; k_blocks > 2; k_blocks -= 2) {
+      two_k_blocks.template operator()<0>();
+      promoter.next_stage();
       cute::warpgroup_wait<1>();
       refill(0);
-      moves.retire();
-      ring.release(2);
-      moves.fetch(1);
-      moves.add(0);
-      moves.settle(1);
+      promoter.retire();
+      pipeline.consumer_release(2);
+      promoter.fetch(1);
+      promoter.add(0);
+      promoter.fence(1);
     }
-    steps == 2 ? promote.template operator()<0, 2>() : promote.template operator()<0, 1>();
+    k_blocks == 2 ? promote.template operator()<0, 2>() : promote.template operator()<0, 1>();
   }
-  ring.release(1);
+  pipeline.consumer_release(1);
 }
 
 }  // namespace hemibit::cuda::sm90

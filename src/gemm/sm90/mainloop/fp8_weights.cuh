@@ -1,5 +1,5 @@
-// The dense kinds of weights that FP8 tensor cores get: where a step's 128 columns come from, how each half
-// of them reaches the registers, and how that half is multiplied.
+// The dense kinds of weights that FP8 tensor cores get: where a K block's 128 columns come from, how each
+// half of them reaches the registers, and how that half is multiplied.
 #pragma once
 
 #include <cstdint>
@@ -10,16 +10,16 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Half a step is two wgmmas.
+/// Half a K block is two wgmmas.
 template <class Code>
 struct DenseHalves {
   static constexpr int kHalfRegisters = 8;
 
   template <class TokenCode, int kWidth>
-  __device__ __forceinline__ static void multiply(float* sums, const std::uint32_t* half,
-                                                  std::uint32_t tokens, bool accumulate) {
-    wgmma<RegisterMma<Code, TokenCode, kWidth>>(sums, half, tokens, accumulate);
-    wgmma<RegisterMma<Code, TokenCode, kWidth>>(sums, half + 4, tokens + 2);
+  __device__ __forceinline__ static void multiply(float* acc, const std::uint32_t* half, std::uint32_t tokens,
+                                                  bool accumulate) {
+    wgmma<RegisterMma<Code, TokenCode, kWidth>>(acc, half, tokens, accumulate);
+    wgmma<RegisterMma<Code, TokenCode, kWidth>>(acc, half + 4, tokens + 2);
   }
 };
 
@@ -33,7 +33,7 @@ __device__ __forceinline__ int fragment_row(int i) {
 
 /// Row-major FP8.
 template <class Code>
-struct DenseRows : RowMajorWeights<kStepCols>, DenseHalves<Code> {
+struct DenseRows : RowMajorWeights<kBlockK>, DenseHalves<Code> {
   using Part = Codes;
   static constexpr float kFactor = 1;
   static constexpr bool kDecodes = false;
@@ -45,7 +45,7 @@ struct DenseRows : RowMajorWeights<kStepCols>, DenseHalves<Code> {
     __device__ __forceinline__ Fetcher() {
       const int lane = threadIdx.x % 32;
       const int row = fragment_row(lane);
-      offset_ = opaque(row * kStepCols + (lane / 16 ^ row % 8) * 16);
+      offset_ = opaque(row * kBlockK + (lane / 16 ^ row % 8) * 16);
     }
 
     __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
@@ -62,18 +62,21 @@ struct DenseRows : RowMajorWeights<kStepCols>, DenseHalves<Code> {
 
 /// e3m2 in tiles, widened exactly to e5m2. The tokens' columns must be in the order of formats/fp8_order.hpp.
 struct WidenedFp6 : DenseHalves<E5M2> {
-  using Part = std::uint32_t[kConsumers][kBandTileMultiple][tile_words(Fp6Widener::kBits)];
-  static constexpr float kFactor = 1 << Fp6Widener::kDeficit;
+  using Part = std::uint32_t[kConsumers][kTilesPerKBlock][tile_words(Fp6Widener::kBits)];
+  static constexpr float kFactor = 1 << Fp6Widener::kExponentOffset;
   static constexpr bool kDecodes = true;
   static constexpr bool kSwapsUpperRows = false;
 
   TiledWeights<Fp6Widener::kBits> tiles;
 
-  __device__ __forceinline__ int load(Place place, int step, Part& target, std::uint64_t* barrier) const {
-    return tiles.load(place, step * kBandTileMultiple, target, barrier);
+  __device__ __forceinline__ int load(TileCoord coord, int k_block, Part& target,
+                                      std::uint64_t* barrier) const {
+    return tiles.load(coord, k_block * kTilesPerKBlock, target, barrier);
   }
 
-  __device__ __forceinline__ void prefetch(Place place, int step) const { tiles.prefetch(place, step); }
+  __device__ __forceinline__ void prefetch(TileCoord coord, int k_block) const {
+    tiles.prefetch(coord, k_block);
+  }
 
   struct Fetcher {
     __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {

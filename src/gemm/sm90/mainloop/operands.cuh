@@ -18,7 +18,7 @@ inline constexpr int kWeightBytesInFlight = 84 * 1024;
 
 /// Weights that one token tile reads once should not push anything else out of L2.
 inline CacheHint weight_hint(const Schedule& schedule) {
-  return schedule.token_tiles * schedule.abreast == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+  return schedule.token_tiles * schedule.worker_width == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 }
 
 /// The box of a row-major operand that begins at `first_row`, or the last one if none does.
@@ -42,11 +42,11 @@ struct Tokens {
   BoxMaps maps;
 
   /// Here and in the weights, `load` returns the bytes that will arrive.
-  __device__ __forceinline__ int load(Place place, int col, void* target, std::uint64_t* barrier) const {
+  __device__ __forceinline__ int load(TileCoord coord, int col, void* target, std::uint64_t* barrier) const {
     constexpr auto kHint = static_cast<std::uint64_t>(CacheHint::EVICT_NORMAL);
-    const auto box = box_at(place);
+    const auto box = box_at(coord);
     if constexpr (kTile.cluster > 1) {
-      const int offset = place.rank * box.share;
+      const int offset = coord.rank * box.share;
       cute::SM90_TMA_LOAD_MULTICAST_2D::copy(box.map, barrier, (1 << kTile.cluster) - 1, kHint,
                                              static_cast<std::byte*>(target) + offset * kBox.bytes, col,
                                              box.row + offset);
@@ -56,36 +56,37 @@ struct Tokens {
     return box.share * kTile.cluster * kBox.bytes;
   }
 
-  __device__ __forceinline__ void prefetch_map(Place place) const {
-    cute::prefetch_tma_descriptor(box_at(place).map);
+  __device__ __forceinline__ void prefetch_map(TileCoord coord) const {
+    cute::prefetch_tma_descriptor(box_at(coord).map);
   }
 
  private:
-  __device__ __forceinline__ Box<kTile.tokens / kTile.cluster> box_at(Place place) const {
-    return {maps, place.token};
+  __device__ __forceinline__ Box<kTile.tokens / kTile.cluster> box_at(TileCoord coord) const {
+    return {maps, coord.token};
   }
 };
 
-/// Row-major weights, kBytes of each row a step.
+/// Row-major weights, kBytes of each row a K block.
 template <int kBytes>
 struct RowMajorWeights {
-  /// HiddenEpilogue compares the rows of a group, so a group is whole.
+  /// SquaredReluEpilogue compares the rows of a group, so a group is whole.
   static constexpr BoxShape kBox{.rows = kCtaRows, .bytes = kBytes, .row_multiple = kGroupCols};
   using Codes = std::uint8_t[kCtaRows][kBytes];  // swizzled
 
   BoxMaps maps;
   CacheHint hint;
 
-  __device__ __forceinline__ int load(Place place, int step, Codes& target, std::uint64_t* barrier) const {
-    const Box<kCtaRows> box(maps, place.band * kTileRows);
-    cute::SM90_TMA_LOAD_2D::copy(box.map, barrier, static_cast<std::uint64_t>(hint), target, step * kBytes,
+  __device__ __forceinline__ int load(TileCoord coord, int k_block, Codes& target,
+                                      std::uint64_t* barrier) const {
+    const Box<kCtaRows> box(maps, coord.row_block * kTileRows);
+    cute::SM90_TMA_LOAD_2D::copy(box.map, barrier, static_cast<std::uint64_t>(hint), target, k_block * kBytes,
                                  box.row);
     return box.share * kBytes;
   }
 
-  __device__ __forceinline__ void prefetch(Place place, int step) const {
-    const Box<kCtaRows> box(maps, place.band * kTileRows);
-    cp_async_bulk_prefetch_tensor_l2(box.map, step * kBytes, box.row, hint);
+  __device__ __forceinline__ void prefetch(TileCoord coord, int k_block) const {
+    const Box<kCtaRows> box(maps, coord.row_block * kTileRows);
+    cp_async_bulk_prefetch_tensor_l2(box.map, k_block * kBytes, box.row, hint);
   }
 };
 
@@ -99,28 +100,29 @@ struct TiledWeights {
   CacheHint hint;
 
   template <int kTiles>
-  __device__ __forceinline__ int load(Place place, int tile,
+  __device__ __forceinline__ int load(TileCoord coord, int tile,
                                       std::uint32_t (&target)[kConsumers][kTiles][kTileWords],
                                       std::uint64_t* barrier) const {
 #pragma unroll
-    for (int band = 0; band < kConsumers; ++band) {
-      cp_async_bulk(target[band], at(place.band + band, tile), sizeof(target[0]), barrier, hint);
+    for (int row_block = 0; row_block < kConsumers; ++row_block) {
+      cp_async_bulk(target[row_block], at(coord.row_block + row_block, tile), sizeof(target[0]), barrier,
+                    hint);
     }
     return sizeof(target);
   }
 
-  __device__ __forceinline__ void prefetch(Place place, int step) const {
+  __device__ __forceinline__ void prefetch(TileCoord coord, int k_block) const {
 #pragma unroll
-    for (int band = 0; band < kConsumers; ++band) {
-      cp_async_bulk_prefetch_l2(at(place.band + band, step * kBandTileMultiple),
-                                kBandTileMultiple * kTileWords * 4, hint);
+    for (int row_block = 0; row_block < kConsumers; ++row_block) {
+      cp_async_bulk_prefetch_l2(at(coord.row_block + row_block, k_block * kTilesPerKBlock),
+                                kTilesPerKBlock * kTileWords * 4, hint);
     }
   }
 
  private:
-  /// Bands past the last one repeat it; the epilogue drops their sums.
-  __device__ __forceinline__ const std::uint32_t* at(int band, int tile) const {
-    const std::int64_t first = std::int64_t{min(band, grid.bands - 1)} * grid.band_tiles;
+  /// Row blocks past the last one repeat it; the epilogue drops their sums.
+  __device__ __forceinline__ const std::uint32_t* at(int row_block, int tile) const {
+    const std::int64_t first = std::int64_t{min(row_block, grid.row_blocks - 1)} * grid.k_tiles;
     return words + (first + tile) * kTileWords;
   }
 };

@@ -1,4 +1,4 @@
-// The ring of shared-memory stages between a CTA's producer and its consumers.
+// The pipeline of shared-memory stages between a CTA's producer and its consumers.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@ inline constexpr bool kEveryLaneReleases = HEMIBIT_RACECHECK;
 /// As many stages as fit beside kSpareBytes, up to kMaxStages. In a cluster a stage is filled by all its
 /// CTAs, so it is empty once the consumers of all of them are done with it.
 template <class Contents, int kMaxStages, int kCluster, int kSpareBytes = 0>
-class Ring {
+class TmaPipeline {
   using Full = cutlass::arch::ClusterTransactionBarrier;
   using Empty = cutlass::arch::ClusterBarrier;
 
@@ -36,7 +36,7 @@ class Ring {
   };
 
   /// For one thread, before the cluster synchronises.
-  __device__ static void initialise(Storage& storage) {
+  __device__ static void initialize(Storage& storage) {
     for (int i = 0; i < kStages; ++i) {
       storage.full[i].init(1);
       storage.empty[i].init(kConsumerWarps * kCluster * (kEveryLaneReleases ? 32 : 1));
@@ -44,19 +44,19 @@ class Ring {
     cutlass::arch::fence_barrier_init();
   }
 
-  __device__ explicit Ring(Storage& storage) : storage_(&storage) {}
+  __device__ explicit TmaPipeline(Storage& storage) : storage_(&storage) {}
 
   /// Producer: waits for the next stage to be empty, and calls `load(stage, barrier)`. That starts loads
   /// which report to the barrier, and returns the bytes that the stage will get from all of the cluster.
   template <class Load>
-  __device__ __forceinline__ void fill(Load load) {
+  __device__ __forceinline__ void produce(Load load) {
     const int index = wait_until_empty();
     Full& full = storage_->full[index];
     full.arrive_and_expect_tx(load(storage_->stages[index], reinterpret_cast<std::uint64_t*>(&full)));
   }
 
   /// Producer: keeps this CTA's barriers alive until the rest of the cluster has arrived on them.
-  __device__ __forceinline__ void drain() {
+  __device__ __forceinline__ void producer_tail() {
     if constexpr (kCluster > 1) {
       for (int i = 0; i < kStages; ++i) wait_until_empty();
     }
@@ -71,13 +71,13 @@ class Ring {
   }
 
   /// Consumer: waits for the next stage to be full.
-  __device__ __forceinline__ const Stage& take() {
+  __device__ __forceinline__ const Stage& consumer_wait() {
     storage_->full[index_].wait(phase_);
     return storage_->stages[advance()];
   }
 
   /// Consumer: frees the stage that was taken `age` takes ago, the latest being 1.
-  __device__ __forceinline__ void release(int age) {
+  __device__ __forceinline__ void consumer_release(int age) {
     const Empty& empty = storage_->empty[index_ >= age ? index_ - age : index_ - age + kStages];
     __syncwarp();
     if constexpr (kEveryLaneReleases) {

@@ -1,8 +1,8 @@
 // Sparse weights or activations as the A operand of the FP8 mainloop, beside those of fp8_weights.cuh.
 //
-// A step's 128 columns are 64 codes and 16 bytes of metadata a row, and each half of it is one wgmma.sp. The
-// instruction's A registers hold the kept codes as a dense one holds 32 columns. Its metadata register, for
-// lane 4g + t, holds the nibbles of the warp's row g + 8 (t % 2) from column 32 (t / 2) on.
+// A K block's 128 columns are 64 codes and 16 bytes of metadata a row, and each half of it is one wgmma.sp.
+// The instruction's A registers hold the kept codes as a dense one holds 32 columns. Its metadata register,
+// for lane 4g + t, holds the nibbles of the warp's row g + 8 (t % 2) from column 32 (t / 2) on.
 #pragma once
 
 #include <cute/arch/mma_sm90_gmma_sparse.hpp>
@@ -36,7 +36,7 @@ struct SparseRows {
   static constexpr bool kDecodes = false;
   static constexpr bool kSwapsUpperRows = true;  // the 64-byte swizzle needs it as the 128-byte one does
   static constexpr int kHalfRegisters = 5;       // four of codes, and the metadata
-  static constexpr int kRowBytes = kStepCols / 2;
+  static constexpr int kRowBytes = kBlockK / 2;
   using Kept = RowMajorWeights<kRowBytes>;
 
   struct Part {
@@ -47,23 +47,24 @@ struct SparseRows {
   Kept kept;
   const std::uint8_t* meta;
   std::int64_t meta_stride;
-  int bands;
+  int row_blocks;
 
-  __device__ __forceinline__ int load(Place place, int step, Part& target, std::uint64_t* barrier) const {
-    const int bytes = kept.load(place, step, target.codes, barrier);
+  __device__ __forceinline__ int load(TileCoord coord, int k_block, Part& target,
+                                      std::uint64_t* barrier) const {
+    const int bytes = kept.load(coord, k_block, target.codes, barrier);
 #pragma unroll
-    for (int band = 0; band < kConsumers; ++band) {
-      cp_async_bulk(target.meta[band * kTileRows], meta_at(place.band + band, step), kBandBytes, barrier,
-                    kept.hint);
+    for (int row_block = 0; row_block < kConsumers; ++row_block) {
+      cp_async_bulk(target.meta[row_block * kTileRows], meta_at(coord.row_block + row_block, k_block),
+                    kRowBlockBytes, barrier, kept.hint);
     }
     return bytes + sizeof(target.meta);
   }
 
-  __device__ __forceinline__ void prefetch(Place place, int step) const {
-    kept.prefetch(place, step);
+  __device__ __forceinline__ void prefetch(TileCoord coord, int k_block) const {
+    kept.prefetch(coord, k_block);
 #pragma unroll
-    for (int band = 0; band < kConsumers; ++band)
-      cp_async_bulk_prefetch_l2(meta_at(place.band + band, step), kBandBytes, kept.hint);
+    for (int row_block = 0; row_block < kConsumers; ++row_block)
+      cp_async_bulk_prefetch_l2(meta_at(coord.row_block + row_block, k_block), kRowBlockBytes, kept.hint);
   }
 
   class Fetcher {
@@ -88,23 +89,23 @@ struct SparseRows {
   };
 
   template <class TokenCode, int kWidth>
-  __device__ __forceinline__ static void multiply(float* sums, const std::uint32_t* half,
-                                                  std::uint32_t tokens, bool accumulate) {
+  __device__ __forceinline__ static void multiply(float* acc, const std::uint32_t* half, std::uint32_t tokens,
+                                                  bool accumulate) {
     [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
       using cute::SM90::GMMA::ScaleOut;
       SparseMma<Code, TokenCode, kWidth>::fma(half[0], half[1], half[2], half[3], swizzled(tokens),
-                                              sums[kIndex]..., half[4],
+                                              acc[kIndex]..., half[4],
                                               accumulate ? ScaleOut::One : ScaleOut::Zero);
     }(std::make_index_sequence<kWidth / 2>{});
   }
 
  private:
-  static constexpr int kBandBytes = kTileRows * SparseGrid::kRowBytes;
+  static constexpr int kRowBlockBytes = kTileRows * SparseGrid::kRowBytes;
   static_assert(kTileRows == SparseGrid::kRowMultiple, "a band's metadata must be whole");
 
-  /// Bands past the last one repeat it; the epilogue drops their sums.
-  __device__ __forceinline__ const std::uint8_t* meta_at(int band, int step) const {
-    return meta + step * meta_stride + std::int64_t{min(band, bands - 1)} * kBandBytes;
+  /// Row blocks past the last one repeat it; the epilogue drops their sums.
+  __device__ __forceinline__ const std::uint8_t* meta_at(int row_block, int k_block) const {
+    return meta + k_block * meta_stride + std::int64_t{min(row_block, row_blocks - 1)} * kRowBlockBytes;
   }
 };
 

@@ -1,8 +1,8 @@
 // Split-K within a cluster: its CTAs share one tile, and their partial sums meet in shared memory.
 //
 // The parts of the tile, and then its consumer warps, are dealt evenly among the CTAs. A warp sends each part
-// that is not its own to the like warp of the owner. It lands in the ring, which is idle by then, since such
-// a CTA has no second tile.
+// that is not its own to the like warp of the owner. It lands in the pipeline, which is idle by then, since
+// such a CTA has no second tile.
 #pragma once
 
 #include <cstddef>
@@ -16,30 +16,32 @@ namespace hemibit::cuda::sm90 {
 
 /// Makes the second part's sums the first.
 template <TileShape kTile>
-__device__ __forceinline__ void next_part(float (&sums)[kTile.sums()]) {
+__device__ __forceinline__ void next_part(float (&acc)[kTile.accumulators()]) {
 #pragma unroll
-  for (int i = kTile.part_sums(); i < kTile.sums(); ++i) sums[i - kTile.part_sums()] = sums[i];
+  for (int i = kTile.part_accumulators(); i < kTile.accumulators(); ++i)
+    acc[i - kTile.part_accumulators()] = acc[i];
 }
 
 template <TileShape kTile>
-class ClusterSums {
+class ClusterReduction {
   static constexpr int kParts = kTile.parts();
-  static constexpr int kVectors = kTile.part_sums() / 4;
+  static constexpr int kVectors = kTile.part_accumulators() / 4;
   static constexpr int kSlotBytes = kVectors * 32 * sizeof(float4);
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
  public:
-  /// The room that `merge` needs.
+  /// The room that `reduce` needs.
   static constexpr int kBytes = kParts * kConsumerWarps * kSlotBytes;
 
-  /// For one thread, before the barriers of the ring are initialised and fenced.
-  __device__ static void initialise() {
+  /// For one thread, before the barriers of the pipeline are initialised and fenced.
+  __device__ static void initialize() {
     for (int warp = 0; warp < kConsumerWarps; ++warp) barrier(warp).init(1);
   }
 
   /// For all consumer threads of the cluster's `ctas`. Returns the part that this warp must store, whose
   /// whole sums are then the first ones; or -1.
-  __device__ __forceinline__ static int merge(int ctas, std::byte* room, float (&sums)[kTile.sums()]) {
+  __device__ __forceinline__ static int reduce(int ctas, std::byte* room,
+                                               float (&acc)[kTile.accumulators()]) {
     const int warp = uniform(threadIdx.x / 32);
     const int rank = cute::block_rank_in_cluster();
     const int share = kParts * kConsumerWarps >> (__ffs(ctas) - 1);  // of the warps
@@ -59,17 +61,17 @@ class ClusterSums {
       const std::uint32_t arrived = cute::set_block_rank(cute::cast_smem_ptr_to_uint(&barrier(warp)), owner);
 #pragma unroll
       for (int i = 0; i < kVectors; ++i)
-        st_async(target + 32 * i * sizeof(float4), sums + part * kTile.part_sums() + 4 * i, arrived);
+        st_async(target + 32 * i * sizeof(float4), acc + part * kTile.part_accumulators() + 4 * i, arrived);
     }
     if (rank / kParts != group) return -1;
 
-    if (rank % kParts == 1) next_part<kTile>(sums);
+    if (rank % kParts == 1) next_part<kTile>(acc);
     if (cute::elect_one_sync()) barrier(warp).arrive_and_expect_tx((ctas - 1) * kSlotBytes);
     barrier(warp).wait(0);
 #pragma unroll 1
     for (int other = 1; other < ctas; ++other) {
       const float4* const source = slot(rank ^ other);
-      add_vectors<kTile.part_sums()>(sums, [&](int i) { return source[32 * i]; });
+      add_vectors<kTile.part_accumulators()>(acc, [&](int i) { return source[32 * i]; });
     }
     return rank % kParts;
   }

@@ -2,7 +2,7 @@
 // are added in the order of their slots.
 //
 // The scratch starts out with unknown contents, and clearing it would cost a launch. So sums are announced by
-// writing a random 64-bit ticket, new for each launch. The reader erases it, which lets a graph replay the
+// writing a random 64-bit nonce, new for each launch. The reader erases it, which lets a graph replay the
 // same launch.
 #pragma once
 
@@ -17,12 +17,12 @@ namespace hemibit::cuda::sm90 {
 
 /// Adds the float4 `load(i)` to sums 4i .. 4i + 3, for the whole warp.
 template <int kCount, class Load>
-__device__ __forceinline__ void add_vectors(float* sums, Load load) {
+__device__ __forceinline__ void add_vectors(float* acc, Load load) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
     if (kCount > 64 && i > 0 && i % 32 == 0) __syncwarp();  // or the loads take every register
     const float4 part = load(i / 4);
-    sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
+    acc[i] += part.x, acc[i + 1] += part.y, acc[i + 2] += part.z, acc[i + 3] += part.w;
   }
 }
 
@@ -44,28 +44,29 @@ class Slots {
   Entry* first_;
 };
 
-/// For narrow tiles, where latency is all. A packet holds two sums and the ticket, and is written and read
+/// For narrow tiles, where latency is all. A packet holds two sums and the nonce, and is written and read
 /// whole: so it needs no fence, and the read that finds it also delivers it.
 template <TileShape kTile>
-class PacketExchange {
-  static constexpr int kPackets = kTile.sums() / 2;
+class PacketReduction {
+  static constexpr int kPackets = kTile.accumulators() / 2;
   static constexpr int kPeersAtOnce = kPackets <= 2 ? 4 : 3;
 
  public:
   /// Lanes that hold only tokens past the last stay out, and those that remain are neighbours in memory.
-  __device__ PacketExchange(const Scratch& scratch, int cta, int tokens)
+  __device__ PacketReduction(const Scratch& scratch, int cta, int tokens)
       : slots_(scratch, cta, threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4),
-        ticket_(scratch.ticket),
+        nonce_(scratch.nonce),
         active_(threadIdx.x % 4 * 2 < tokens) {}
 
-  __device__ __forceinline__ void hand_over(int slot, const float (&sums)[kTile.sums()]) const {
+  __device__ __forceinline__ void publish(int slot, const float (&acc)[kTile.accumulators()]) const {
     if (!active_) return;
 #pragma unroll
     for (int i = 0; i < kPackets; ++i)
-      st_relaxed(slots_.of(slot) + 32 * i, {sums[2 * i], sums[2 * i + 1], ticket_});
+      st_relaxed(slots_.of(slot) + 32 * i, {acc[2 * i], acc[2 * i + 1], nonce_});
   }
 
-  __device__ __forceinline__ void collect(int first_peer, int end_peer, float (&sums)[kTile.sums()]) const {
+  __device__ __forceinline__ void reduce(int first_peer, int end_peer,
+                                         float (&acc)[kTile.accumulators()]) const {
 #pragma unroll 1
     for (int first = first_peer; active_ && first < end_peer; first += kPeersAtOnce) {
       Packet* const source = slots_.of(first);
@@ -73,19 +74,19 @@ class PacketExchange {
       const auto exists = [&](int i) { return i / kPackets < end_peer - first; };
       Packet packets[kPeersAtOnce * kPackets];
 #pragma unroll
-      for (Packet& packet : packets) packet = {0, 0, ticket_};
+      for (Packet& packet : packets) packet = {0, 0, nonce_};
       for (std::uint64_t missing = 1; missing != 0;) {
 #pragma unroll
         for (int i = 0; i < kPeersAtOnce * kPackets; ++i) ld_relaxed_if(exists(i), at(i), packets[i]);
         missing = 0;
 #pragma unroll
-        for (const Packet& packet : packets) missing |= packet.ticket ^ ticket_;
+        for (const Packet& packet : packets) missing |= packet.nonce ^ nonce_;
       }
 #pragma unroll
       for (int i = 0; i < kPeersAtOnce * kPackets; ++i) {
-        sums[i % kPackets * 2] += packets[i].first;
-        sums[i % kPackets * 2 + 1] += packets[i].second;
-        if (exists(i)) at(i)->ticket = 0;
+        acc[i % kPackets * 2] += packets[i].first;
+        acc[i % kPackets * 2 + 1] += packets[i].second;
+        if (exists(i)) at(i)->nonce = 0;
       }
     }
     __syncwarp();
@@ -93,31 +94,32 @@ class PacketExchange {
 
  private:
   Slots<kTile, Packet> slots_;
-  std::uint64_t ticket_;
+  std::uint64_t nonce_;
   bool active_;
 };
 
-/// For wide tiles, where bytes count: a warp writes its sums, and then one ticket after them.
+/// For wide tiles, where bytes count: a warp writes its sums, and then one nonce after them.
 template <TileShape kTile>
-class FlagExchange {
-  static constexpr int kVectors = kTile.sums() / 4;
+class FlagReduction {
+  static constexpr int kVectors = kTile.accumulators() / 4;
 
  public:
-  __device__ FlagExchange(const Scratch& scratch, int cta, int /*tokens*/) : scratch_(scratch), cta_(cta) {}
+  __device__ FlagReduction(const Scratch& scratch, int cta, int /*tokens*/) : scratch_(scratch), cta_(cta) {}
 
-  __device__ __forceinline__ void hand_over(int slot, const float (&sums)[kTile.sums()]) const {
+  __device__ __forceinline__ void publish(int slot, const float (&acc)[kTile.accumulators()]) const {
     float4* const target = vectors(slot) + lane();
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      __stcg(target + 32 * i, make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]));
+      __stcg(target + 32 * i, make_float4(acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]));
     }
     __syncwarp();
-    if (lane() == 0) st_release(flag(slot), scratch_.ticket);
+    if (lane() == 0) st_release(flag(slot), scratch_.nonce);
   }
 
-  __device__ __forceinline__ void collect(int first_peer, int end_peer, float (&sums)[kTile.sums()]) const {
+  __device__ __forceinline__ void reduce(int first_peer, int end_peer,
+                                         float (&acc)[kTile.accumulators()]) const {
     for (int peer = first_peer + lane(); peer < end_peer; peer += 32) {
-      while (ld_acquire(flag(peer)) != scratch_.ticket) {
+      while (ld_acquire(flag(peer)) != scratch_.nonce) {
       }
       *flag(peer) = 0;
     }
@@ -125,7 +127,7 @@ class FlagExchange {
 #pragma unroll 1
     for (int peer = first_peer; peer < end_peer; ++peer) {
       const float4* const source = vectors(peer) + lane();
-      add_vectors<kTile.sums()>(sums, [&](int i) { return __ldcg(source + 32 * i); });
+      add_vectors<kTile.accumulators()>(acc, [&](int i) { return __ldcg(source + 32 * i); });
     }
   }
 
@@ -140,8 +142,9 @@ class FlagExchange {
   int cta_;
 };
 
-/// hand_over(slot, sums) publishes sums; collect(first, end, sums) adds those of [first, end).
+/// publish(slot, sums) publishes sums; reduce(first, end, sums) adds those of [first, end).
 template <TileShape kTile>
-using PartialSums = std::conditional_t<kTile.sends_packets(), PacketExchange<kTile>, FlagExchange<kTile>>;
+using GlobalReduction =
+    std::conditional_t<kTile.sends_packets(), PacketReduction<kTile>, FlagReduction<kTile>>;
 
 }  // namespace hemibit::cuda::sm90

@@ -29,44 +29,44 @@ class Divisor {
   std::uint32_t multiplier_;
 };
 
-/// A schedule with what its cursors divide by. Tiles are numbered in groups, each `together` token tiles
-/// wide.
+/// A schedule with what its iterators divide by. Tiles are numbered in groups, each `raster_group` token
+/// tiles wide.
 struct PreparedSchedule : Schedule {
   explicit PreparedSchedule(const Schedule& schedule)
       : Schedule(schedule),
-        run_steps(split_tiles * steps / workers),
-        longer_runs(split_tiles * steps % workers),
-        by_abreast(abreast),
+        run_k_blocks(split_tiles * k_blocks / workers),
+        longer_runs(split_tiles * k_blocks % workers),
+        by_worker_width(worker_width),
         by_workers(workers),
-        by_steps(steps),
+        by_k_blocks(k_blocks),
         by_split_tiles(std::max(split_tiles, 1)),
-        by_group_tiles(std::min(together, token_tiles) * row_tiles),
-        by_together(together),
-        by_last_width(((token_tiles - 1) % together) + 1) {}
+        by_group_tiles(std::min(raster_group, token_tiles) * row_tiles),
+        by_raster_group(raster_group),
+        by_last_width(((token_tiles - 1) % raster_group) + 1) {}
 
-  /// floor(worker * split steps / workers).
+  /// floor(worker * split K blocks / workers).
   [[nodiscard]] HEMIBIT_HD int run_begin(int worker) const {
-    return (worker * run_steps) + (worker * longer_runs / by_workers);
+    return (worker * run_k_blocks) + (worker * longer_runs / by_workers);
   }
 
   /// The last worker whose run begins no later than this split tile.
   [[nodiscard]] HEMIBIT_HD int first_worker_of(int tile) const {
-    return ((tile * workers) + ((workers - 1) / by_steps)) / by_split_tiles;
+    return ((tile * workers) + ((workers - 1) / by_k_blocks)) / by_split_tiles;
   }
 
-  int run_steps;
-  int longer_runs;  ///< which have one step more
-  Divisor by_abreast;
+  int run_k_blocks;
+  int longer_runs;  ///< which have one K block more
+  Divisor by_worker_width;
   Divisor by_workers;
-  Divisor by_steps;
+  Divisor by_k_blocks;
   Divisor by_split_tiles;
   Divisor by_group_tiles;
-  Divisor by_together;
+  Divisor by_raster_group;
   Divisor by_last_width;
 };
 
 /// Steps [begin, end) of a cluster's share of one tile.
-struct Segment {
+struct WorkTile {
   int row_tile;
   int token_tile;  ///< in widths of one CTA
   int begin;
@@ -78,47 +78,47 @@ struct Segment {
   [[nodiscard]] HEMIBIT_HD bool finishes() const { return first_peer >= 0; }
 };
 
-/// Walks one cluster's segments, in order. The producer and each consumer have their own.
-class Cursor {
+/// Walks one cluster's work tiles, in order. The producer and each consumer have their own.
+class WorkIterator {
  public:
-  Cursor() = default;  // trivial, as shared memory demands
+  WorkIterator() = default;  // trivial, as shared memory demands
 
-  /// Starts on the first segment; every worker has one.
-  HEMIBIT_HD Cursor(const PreparedSchedule& schedule, int cluster)
-      : worker_(cluster / schedule.by_abreast),
-        lane_(cluster - (worker_ * schedule.abreast)),
+  /// Starts on the first work tile; every worker has one.
+  HEMIBIT_HD WorkIterator(const PreparedSchedule& schedule, int cluster)
+      : worker_(cluster / schedule.by_worker_width),
+        index_in_worker_(cluster - (worker_ * schedule.worker_width)),
         run_begin_(schedule.run_begin(worker_)),
         run_end_(schedule.run_begin(worker_ + 1)),
         next_(schedule.has_helpers() ? worker_ : schedule.split_tiles + worker_),
-        segment_() {
+        work_tile_() {
     advance(schedule);
   }
 
-  [[nodiscard]] HEMIBIT_HD const Segment& segment() const { return segment_; }
+  [[nodiscard]] HEMIBIT_HD const WorkTile& work_tile() const { return work_tile_; }
   [[nodiscard]] HEMIBIT_HD int worker() const { return worker_; }
 
   /// Which of its worker's clusters this is.
-  [[nodiscard]] HEMIBIT_HD int lane() const { return lane_; }
+  [[nodiscard]] HEMIBIT_HD int index_in_worker() const { return index_in_worker_; }
 
-  /// Moves on to the next segment, if there is one.
+  /// Moves on to the next work tile, if there is one.
   HEMIBIT_HD bool advance(const PreparedSchedule& schedule) {
     if (schedule.has_helpers()) return advance_with_helpers(schedule);
-    const int steps = schedule.steps;
-    segment_.slot = worker_;
+    const int k_blocks = schedule.k_blocks;
+    work_tile_.slot = worker_;
     if (run_end_ > run_begin_) {
-      const int tile = (run_end_ - 1) / schedule.by_steps;
-      const int tile_begin = tile * steps;
-      segment_.begin = run_begin_ > tile_begin ? run_begin_ - tile_begin : 0;
-      segment_.end = run_end_ - tile_begin;
-      segment_.first_peer = segment_.end == steps ? schedule.first_worker_of(tile) : -1;
-      run_end_ = tile_begin + segment_.begin;
+      const int tile = (run_end_ - 1) / schedule.by_k_blocks;
+      const int tile_begin = tile * k_blocks;
+      work_tile_.begin = run_begin_ > tile_begin ? run_begin_ - tile_begin : 0;
+      work_tile_.end = run_end_ - tile_begin;
+      work_tile_.first_peer = work_tile_.end == k_blocks ? schedule.first_worker_of(tile) : -1;
+      run_end_ = tile_begin + work_tile_.begin;
       locate(schedule, tile);
       return true;
     }
     if (next_ >= schedule.tiles()) return false;
-    segment_.begin = 0;
-    segment_.end = steps;
-    segment_.first_peer = worker_;
+    work_tile_.begin = 0;
+    work_tile_.end = k_blocks;
+    work_tile_.first_peer = worker_;
     locate(schedule, next_);
     next_ += schedule.workers;
     return true;
@@ -130,31 +130,31 @@ class Cursor {
     const bool owns = worker_ >= helpers;
     if (owns ? next_ != worker_ : next_ >= schedule.split_tiles) return false;
     const int tile = owns ? worker_ - helpers : next_;
-    segment_.begin = owns ? schedule.helped_steps : 0;
-    segment_.end = owns ? schedule.steps : schedule.helped_steps;
-    segment_.first_peer = owns ? tile : -1;
-    segment_.slot = owns ? tile + 1 : tile;
+    work_tile_.begin = owns ? schedule.helped_k_blocks : 0;
+    work_tile_.end = owns ? schedule.k_blocks : schedule.helped_k_blocks;
+    work_tile_.first_peer = owns ? tile : -1;
+    work_tile_.slot = owns ? tile + 1 : tile;
     next_ += helpers;
     locate(schedule, tile);
     return true;
   }
 
   HEMIBIT_HD void locate(const PreparedSchedule& schedule, int tile) {
-    const int together = schedule.together;
-    const int first_token_tile = tile / schedule.by_group_tiles * together;
+    const int raster_group = schedule.raster_group;
+    const int first_token_tile = tile / schedule.by_group_tiles * raster_group;
     const int within = tile - (first_token_tile * schedule.row_tiles);
     const int left = schedule.token_tiles - first_token_tile;
-    segment_.row_tile = within / (left < together ? schedule.by_last_width : schedule.by_together);
-    const int across = within - (segment_.row_tile * lesser(left, together));
-    segment_.token_tile = ((first_token_tile + across) * schedule.abreast) + lane_;
+    work_tile_.row_tile = within / (left < raster_group ? schedule.by_last_width : schedule.by_raster_group);
+    const int across = within - (work_tile_.row_tile * lesser(left, raster_group));
+    work_tile_.token_tile = ((first_token_tile + across) * schedule.worker_width) + index_in_worker_;
   }
 
   int worker_;
-  int lane_;
+  int index_in_worker_;
   int run_begin_;
   int run_end_;
   int next_;  ///< the next tile that is not part of the run
-  Segment segment_;
+  WorkTile work_tile_;
 };
 
 }  // namespace hemibit::cuda::sm90

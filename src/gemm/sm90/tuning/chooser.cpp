@@ -46,19 +46,20 @@ Choice choose(const Gpu& gpu, const Problem& problem) {
 }
 
 Scratch scratch_at(std::byte* workspace) {
-  // Tickets are odd, so never the zero of an erased one.
-  static std::atomic<std::uint64_t> next_ticket = [] {
+  // Nonces are odd, so never the zero of an erased one.
+  static std::atomic<std::uint64_t> next_nonce = [] {
     std::random_device entropy;
     return std::uniform_int_distribution<std::uint64_t>()(entropy) | 1;
   }();
-  return {.slots = workspace, .ticket = next_ticket.fetch_add(2, std::memory_order_relaxed)};
+  return {.slots = workspace, .nonce = next_nonce.fetch_add(2, std::memory_order_relaxed)};
 }
 
 std::string name_of(const Choice& choice) {
   const TileShape tile = choice.shape();
   return std::to_string(kCtaRows) + "x" + std::to_string(tile.tokens) +
          (tile.cluster > 1 ? "_multicast" : "") + (choice.schedule.split_tiles > 0 ? "_splitk" : "") +
-         (choice.schedule.sharers > 1 ? "_cluster" : "") + (choice.schedule.has_helpers() ? "_helped" : "");
+         (choice.schedule.cluster_splits > 1 ? "_cluster" : "") +
+         (choice.schedule.has_helpers() ? "_helped" : "");
 }
 
 }  // namespace hemibit::cuda::sm90

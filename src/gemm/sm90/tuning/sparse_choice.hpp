@@ -7,7 +7,7 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Up to 256 tokens a product waits for its weights, and sparse activations spare none of those. A
+/// Up to 256 tokens a GEMM waits for its weights, and sparse activations spare none of those. A
 /// batch-invariant layer cannot change its kernel with the number of tokens.
 constexpr bool multiplies_sparse_tokens(std::int64_t tokens, Accumulation accumulation) {
   return tokens > 256 && accumulation != Accumulation::kBatchInvariant;

@@ -12,21 +12,21 @@ namespace hemibit::cuda::sm90 {
 namespace {
 
 constexpr int kMaxSplits = 16;
-constexpr int kMaxAbreast = 4;
+constexpr int kMaxWorkerWidth = 4;
 
-/// The most tiles, and the most split steps: kernels count them in int.
+/// The most tiles, and the most split K blocks: kernels count them in int.
 constexpr std::int64_t kMaxCount = 1 << 30;
 
 /// Prefetches queue ahead of the first loads, which only a long run that waits for memory can afford.
-int prefetch_steps(const Problem& problem, TileShape tile, const Schedule& s) {
+int prefetch_k_blocks(const Problem& problem, TileShape tile, const Schedule& s) {
   if (tile.tokens > 128 || problem.m > tile.tokens) return 1;
   return static_cast<int>(std::clamp<std::int64_t>(s.longest_run() / 5, 2, 14));
 }
 
-/// The steps to take off each of a helper's `rounds` tiles, so that it finishes with their owners.
-int helped_steps(TileShape tile, int steps, int rounds) {
-  const int steps_of_hand_over = tile.tokens > 128 ? 4 : 3;
-  return (steps - (rounds * steps_of_hand_over)) / (rounds + 1);
+/// The K blocks to take off each of a helper's `rounds` tiles, so that it finishes with their owners.
+int helped_k_blocks(TileShape tile, int k_blocks, int rounds) {
+  const int k_blocks_to_publish = tile.tokens > 128 ? 4 : 3;
+  return (k_blocks - (rounds * k_blocks_to_publish)) / (rounds + 1);
 }
 
 /// Calls `consider` with each schedule of this tile that is worth estimating.
@@ -36,25 +36,25 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
   const auto token_tiles = ceil_div<std::int64_t>(problem.m, tile.tokens);
   const int capacity = sm_count / tile.cluster;
   if (row_tiles * token_tiles > kMaxCount || capacity == 0) return;
-  // Multicast holds the accurate loop up, and repays that only by the power that it saves in a long product.
+  // Multicast holds the accurate loop up, and repays that only by the power that it saves in a long GEMM.
   if (tile.cluster > 1 && problem.math == Math::kAccurateFp8 &&
       row_tiles * token_tiles <= std::int64_t{3} * capacity)
     return;
 
   // A wave reads the fewest bytes if it has about as many of tokens as of weights.
-  const int together = problem.math == Math::k16Bit ? 4 : 8;
+  const int raster_group = problem.math == Math::k16Bit ? 4 : 8;
   Schedule s{.tokens = static_cast<int>(problem.m),
              .row_tiles = static_cast<int>(row_tiles),
              .token_tiles = static_cast<int>(token_tiles),
-             .steps = TileGrid(problem.bits, problem.n, problem.k).band_tiles / kBandTileMultiple,
-             .together = together};
-  const auto offer = [&](int workers, int split_tiles, int sharers = 1) {
-    const std::int64_t split_steps = std::int64_t{split_tiles} * s.steps;
-    if (split_steps > kMaxCount || (split_tiles > 0 && split_steps < workers)) return;
+             .k_blocks = TileGrid(problem.bits, problem.n, problem.k).k_tiles / kTilesPerKBlock,
+             .raster_group = raster_group};
+  const auto offer = [&](int workers, int split_tiles, int cluster_splits = 1) {
+    const std::int64_t split_k_blocks = std::int64_t{split_tiles} * s.k_blocks;
+    if (split_k_blocks > kMaxCount || (split_tiles > 0 && split_k_blocks < workers)) return;
     s.workers = workers;
     s.split_tiles = split_tiles;
-    s.sharers = sharers;
-    s.prefetch_steps = prefetch_steps(problem, tile, s);
+    s.cluster_splits = cluster_splits;
+    s.prefetch_k_blocks = prefetch_k_blocks(problem, tile, s);
     consider(s);
   };
 
@@ -63,22 +63,23 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
   if (problem.math == Math::kInvariantFp8) return;
   for (int splits = 2; splits <= std::min(kMaxSplits, capacity / tiles); ++splits)
     offer(tiles * splits, tiles);
-  for (int sharers = 2; tile.cluster == 1 && sharers <= kConsumerWarps; sharers *= 2) {
-    if (tiles <= sms_for_clusters(sm_count, sharers) / sharers) offer(tiles * sharers, tiles, sharers);
+  for (int cluster_splits = 2; tile.cluster == 1 && cluster_splits <= kConsumerWarps; cluster_splits *= 2) {
+    if (tiles <= sms_for_clusters(sm_count, cluster_splits) / cluster_splits)
+      offer(tiles * cluster_splits, tiles, cluster_splits);
   }
   if (tiles < capacity && 2 * tiles > capacity) {
     const int rounds = ceil_div(tiles, capacity - tiles);
-    s.helped_steps = helped_steps(tile, s.steps, rounds);
+    s.helped_k_blocks = helped_k_blocks(tile, s.k_blocks, rounds);
     if (s.has_helpers()) offer(tiles + ceil_div(tiles, rounds), tiles);
-    s.helped_steps = 0;
+    s.helped_k_blocks = 0;
   }
   // The last partial wave is split together with a full one, so that no tile is cut more than once.
-  const int most_abreast = tile.tokens < 128 ? 1 : std::min(kMaxAbreast, capacity);
-  for (s.abreast = 1; s.abreast <= most_abreast; ++s.abreast) {
-    if (token_tiles % s.abreast != 0) continue;
-    const int workers = capacity / s.abreast;
-    s.token_tiles = static_cast<int>(token_tiles) / s.abreast;
-    s.together = together / s.abreast;
+  const int most_width = tile.tokens < 128 ? 1 : std::min(kMaxWorkerWidth, capacity);
+  for (s.worker_width = 1; s.worker_width <= most_width; ++s.worker_width) {
+    if (token_tiles % s.worker_width != 0) continue;
+    const int workers = capacity / s.worker_width;
+    s.token_tiles = static_cast<int>(token_tiles) / s.worker_width;
+    s.raster_group = raster_group / s.worker_width;
     if (s.tiles() % workers != 0) offer(workers, std::min(s.tiles(), workers + (s.tiles() % workers)));
   }
 }

@@ -53,7 +53,7 @@ struct Choice {
   [[nodiscard]] int ctas() const { return schedule.ctas(shape().cluster); }
 
   [[nodiscard]] std::int64_t scratch_bytes() const {
-    return std::int64_t{schedule.slots()} * schedule.abreast * shape().cluster * kConsumerWarps *
+    return std::int64_t{schedule.slots()} * schedule.worker_width * shape().cluster * kConsumerWarps *
            shape().slot_bytes();
   }
 };

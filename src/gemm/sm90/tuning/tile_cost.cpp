@@ -21,7 +21,7 @@ struct Cost {
   [[nodiscard]] constexpr double of(double tokens) const { return fixed + (per_token * tokens); }
 };
 
-/// A step of each mainloop, as the three things that can limit it see it.
+/// A K block of each mainloop, as the three things that can limit it see it.
 struct StepCost {
   Cost issue;
   double tensor_per_token;
@@ -32,25 +32,25 @@ constexpr StepCost kDecodeStep{{0.242, 0.00196}, 0.0036, 0.00189};
 constexpr StepCost kFp8Step{{0.201, 0.000675}, 0.00194, 0.0022};
 constexpr StepCost kWidenStep{{0.285, 0.00043}, 0.00214, 0.00194};
 constexpr StepCost kSparseStep{{0.163, 0.000268}, 0.000933, 0.000733};
-constexpr double kSparsePromotionPerToken = 0.000277;  // a dense step's wgmmas hide it
+constexpr double kSparsePromotionPerToken = 0.000277;  // a dense K block's wgmmas hide it
 constexpr double kMulticastSlowdown = 1.02;            // two CTAs wait for each other's consumers
 constexpr double kMulticastStart = 1.5;
 constexpr double kWideWideningStart = 0.42;  // the quantizer neither fits beside it nor places it
 
-/// What depends on the kernels around this one: another product, or a quantizer.
+/// What depends on the kernels around this one: another GEMM, or a quantizer.
 struct Surroundings {
-  Cost hand_over;
+  Cost publish;
   Cost merge;  ///< for each doubling of a cluster
   double cta;
   double idle_sms;  ///< the share that reading takes longer for each share of the SMs that is idle
 };
 
 constexpr Surroundings kBetweenProducts{
-    .hand_over = {0.286, 0.0069}, .merge = {0.0758, 0.00426}, .cta = 0.00198, .idle_sms = 0.227};
+    .publish = {0.286, 0.0069}, .merge = {0.0758, 0.00426}, .cta = 0.00198, .idle_sms = 0.227};
 constexpr Surroundings kAfterQuantizer{
-    .hand_over = {0.747, 0.0102}, .merge = {0.013, 0.006}, .cta = 0.00195, .idle_sms = 0};
+    .publish = {0.747, 0.0102}, .merge = {0.013, 0.006}, .cta = 0.00195, .idle_sms = 0};
 
-// Of leaving the next product no room to start early.
+// Of leaving the next GEMM no room to start early.
 constexpr double kNoRoom = 0.249;
 constexpr double kNoPrefetch = 0.0143;  // for each microsecond of reading that it could have done
 constexpr double kLongestPrefetch = 6;
@@ -75,7 +75,7 @@ constexpr double kOutOfStepLossPerByte = 6.21e-9;
 constexpr double kStorePerToken = 0.0127;
 constexpr double kNextTile = 0.581;
 constexpr Cost kCollectPeer{0.0751, 0.00459};
-constexpr double kFence = 0.414;  // before the ticket, which packets do without and helpers have time for
+constexpr double kFence = 0.414;  // before the nonce, which packets do without and helpers have time for
 constexpr Cost kSecondSegment{0.29, 0.0041};
 constexpr double kSeveralNarrowTiles = 0.121;
 constexpr double kNextNarrowestTile = 0.02;
@@ -96,9 +96,9 @@ class Estimate {
         tile_(choice.shape()),
         s_(choice.schedule),
         around_(problem.follows_quantizer ? kAfterQuantizer : kBetweenProducts),
-        token_tiles_(s_.token_tiles * s_.abreast),
-        weight_bytes_(1.0 * kCtaRows * kStepCols * problem.bits / 8),
-        token_bytes_(kStepCols * (problem.math == Math::k16Bit ? 2 : 1)),
+        token_tiles_(s_.token_tiles * s_.worker_width),
+        weight_bytes_(1.0 * kCtaRows * kBlockK * problem.bits / 8),
+        token_bytes_(kBlockK * (problem.math == Math::k16Bit ? 2 : 1)),
         tokens_bytes_(token_bytes_ * static_cast<double>(problem.m) / token_tiles_) {}
 
   [[nodiscard]] double microseconds() const {
@@ -120,7 +120,7 @@ class Estimate {
     return token_tiles_ <= 2 ? weight_bytes_ : 0;
   }
 
-  [[nodiscard]] double step() const {
+  [[nodiscard]] double k_block() const {
     const double tokens = tile_.tokens;
     const double math = std::max(step_cost().issue.of(tokens), step_cost().tensor_per_token * tokens);
     return overlapped({math * (tile_.cluster > 1 ? kMulticastSlowdown : 1),
@@ -139,16 +139,17 @@ class Estimate {
   [[nodiscard]] double out_of_step_loss() const {
     if (!s_.straddles() || tile_.tokens < 128) return 0;
     const double apart = 1 - (static_cast<double>(std::gcd(s_.workers, s_.split_tiles)) / s_.workers);
-    const std::int64_t tokens = std::min(problem_.m, std::int64_t{s_.together} * s_.abreast * tile_.tokens);
-    const double bytes = std::min(static_cast<double>(tokens * s_.steps) * token_bytes_, kL2Bytes);
+    const std::int64_t tokens =
+        std::min(problem_.m, std::int64_t{s_.raster_group} * s_.worker_width * tile_.tokens);
+    const double bytes = std::min(static_cast<double>(tokens * s_.k_blocks) * token_bytes_, kL2Bytes);
     return apart * apart * (kOutOfStepLoss + (kOutOfStepLossPerByte * bytes)) * s_.split_tiles / s_.tiles();
   }
 
   [[nodiscard]] double mainloop() const {
-    const double one_step = step();
+    const double one_step = k_block();
     const double reading = memory();
     const double busiest = static_cast<double>(s_.longest_run()) * one_step;
-    const double all_steps = static_cast<double>(s_.tiles()) * s_.steps * tile_.cluster * s_.abreast;
+    const double all_steps = static_cast<double>(s_.tiles()) * s_.k_blocks * tile_.cluster * s_.worker_width;
     const double shared_bytes = tokens_bytes_ / tile_.cluster * (is_exchanged() ? kExchangedL2Load : 1);
     const double l2 = all_steps * (weight_bytes_ + shared_bytes) / kL2Rate;
     const double power = all_steps / sm_count_ * step_cost().power_per_token * tile_.tokens;
@@ -156,7 +157,7 @@ class Estimate {
     // A last wave of few SMs cannot keep memory busy.
     const int last_wave = (s_.tiles() - s_.split_tiles) % s_.workers;
     const double starved =
-        last_wave > 0 ? std::max(0.0, (s_.steps * one_step) - (reading * last_wave / s_.tiles())) : 0;
+        last_wave > 0 ? std::max(0.0, (s_.k_blocks * one_step) - (reading * last_wave / s_.tiles())) : 0;
     return overlapped({busiest, reading + starved, l2, power}) * (1 + out_of_step_loss());
   }
 
@@ -168,24 +169,24 @@ class Estimate {
   /// Of split tiles.
   [[nodiscard]] double settling() const {
     if (s_.split_tiles == 0) return 0;
-    if (s_.sharers > 1) return std::log2(s_.sharers) * around_.merge.of(tile_.tokens);
+    if (s_.cluster_splits > 1) return std::log2(s_.cluster_splits) * around_.merge.of(tile_.tokens);
 
-    // Packets are half tickets, but are sent only for tokens that exist.
+    // Packets are half nonces, but are sent only for tokens that exist.
     const auto sent = static_cast<double>(
         tile_.sends_packets() ? 2 * std::min<std::int64_t>(problem_.m + 1, tile_.tokens) : tile_.tokens);
     const double fence = tile_.sends_packets() || s_.has_helpers() ? 0 : kFence;
-    return around_.hand_over.of(sent) + fence + (s_.most_peers() * kCollectPeer.of(sent)) +
+    return around_.publish.of(sent) + fence + (s_.most_peers() * kCollectPeer.of(sent)) +
            (s_.straddles() ? kSecondSegment.of(tile_.tokens) : 0);
   }
 
-  /// Without a quantizer between them, the next product can start early only on SMs that this one leaves
+  /// Without a quantizer between them, the next GEMM can start early only on SMs that this one leaves
   /// free.
   [[nodiscard]] double crowding() const {
     double cost = around_.cta * ctas_;
     if (problem_.follows_quantizer) return cost;
     if (2 * ctas_ > sm_count_) cost += kNoRoom + (kNoPrefetch * std::min(memory(), kLongestPrefetch));
     // The largest clusters can fill about 7/8 of the SMs.
-    if (s_.sharers == kConsumerWarps && 16 * ctas_ > 7 * sm_count_) cost += kNoRoomForClusters;
+    if (s_.cluster_splits == kConsumerWarps && 16 * ctas_ > 7 * sm_count_) cost += kNoRoomForClusters;
     return cost;
   }
 
@@ -212,7 +213,7 @@ class Estimate {
   Schedule s_;
   Surroundings around_;
   int token_tiles_;
-  // Of one step of a CTA.
+  // Of one K block of a CTA.
   double weight_bytes_;
   double token_bytes_;
   double tokens_bytes_;

@@ -55,7 +55,7 @@ HEMIBIT_HD void store_hfp8(Hfp8Codec codec, std::uint8_t* target, std::int64_t c
   const float anchor = power_of_two(16 + ebits);
   // A sum's high half is its exponent << 7, and its low half counts steps, so one product joins them.
   const auto shifted_code = [&](int v) {
-    const __m256i magnitude = _mm256_min_epi32(as<__m256i>(as<Ints>(values(v)) & ~lanes::kSignBit),
+    const __m256i magnitude = _mm256_min_epi32(as<__m256i>(as<Ints>(values(v)) & ~simd::kSignBit),
                                                _mm256_set1_epi32(as<int>(codec.max_pos())));
     const __m256 binade = _mm256_max_ps(as<__m256>(as<Operands>(magnitude) & kFloatInfinityBits),
                                         _mm256_set1_ps(codec.min_normal()));
@@ -115,8 +115,8 @@ HEMIBIT_HD Floats decode_in_place(const std::uint8_t* source, std::int64_t count
   } else {
     words = _mm256_set1_epi16(load_bytes<std::int16_t>(source, count / 4));
   }
-  const auto codes = lanes::to_real<Floats>(as<Ints>(words) & (kPlaces * ((1 << kBits) - 1)));
-  return _mm256_fmadd_ps(codes, row.scale * (1.0F / lanes::to_real<Floats>(kPlaces)),
+  const auto codes = simd::to_real<Floats>(as<Ints>(words) & (kPlaces * ((1 << kBits) - 1)));
+  return _mm256_fmadd_ps(codes, row.scale * (1.0F / simd::to_real<Floats>(kPlaces)),
                          _mm256_set1_ps(row.bias));
 }
 

@@ -66,7 +66,7 @@ HEMIBIT_HD std::int64_t add_rows(Codec codec, const ConstTable& table, const Bag
     for (int v = 0; v < kVectors; ++v) {
       const Floats values =
           v == kVectors - 1 ? row.at(tile.last - tile.first, tile.count) : row.at(0, kLanes, v);
-      sums[v] = kWeighted ? lanes::fused(values, bags.weights[i], sums[v]) : sums[v] + values;
+      sums[v] = kWeighted ? simd::fused(values, bags.weights[i], sums[v]) : sums[v] + values;
     }
   }
   return taken;

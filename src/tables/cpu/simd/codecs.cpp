@@ -19,8 +19,8 @@ constexpr std::int64_t kBatchBytes = 8192;
 /// A lookup asks ahead for this much of a row, after which the processor's own prefetcher has caught on.
 constexpr std::int64_t kLookAheadBytes = 512;
 
-constexpr auto kLesser = [](Floats a, Floats b) { return lanes::lesser(a, b); };
-constexpr auto kGreater = [](Floats a, Floats b) { return lanes::greater(a, b); };
+constexpr auto kLesser = [](Floats a, Floats b) { return simd::lesser(a, b); };
+constexpr auto kGreater = [](Floats a, Floats b) { return simd::greater(a, b); };
 
 /// `vector(kFirst)` and the kCount - 1 after it, combined in a tree.
 template <int kCount, int kFirst = 0, class Vector, class Combine>
@@ -116,7 +116,7 @@ template <class Codec, class T>
   for (std::int64_t first = rows.begin; first < rows.end; first += batch) {
     const std::int64_t count = smaller(batch, rows.end - first);
     const T* in = static_cast<const T*>(x.data) + (first * x.stride);
-    auto probe = lanes::splat<Floats>(1.0F);  // not zero, or tiny elements would make it slow subnormals
+    auto probe = simd::splat<Floats>(1.0F);  // not zero, or tiny elements would make it slow subnormals
     for (std::int64_t i = 0; i < count; ++i)
       find_range(in + (i * x.stride), x.cols, lows[i], highs[i], probe);
     Floats lo = reduce_each(lows, kLesser);

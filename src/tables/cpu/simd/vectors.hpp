@@ -12,7 +12,7 @@
 
 namespace hemibit::cpu::HEMIBIT_CPU_TARGET {
 
-using Ints = lanes::IntsOf<Floats>;
+using Ints = simd::IntsOf<Floats>;
 using Halves [[gnu::vector_size(kVectorBytes / 2)]] = std::uint16_t;
 
 template <int... kLane>
@@ -165,7 +165,7 @@ HEMIBIT_HD Ints load_codes(const std::uint8_t* source, std::int64_t count) {
   if (kBits == 8)
     return as<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_bytes<std::int64_t>(source, bytes))));
 #endif
-  return (lanes::splat<Ints>(load_bytes<std::int32_t>(source, bytes)) >> (kLaneNumbers * kBits)) &
+  return (simd::splat<Ints>(load_bytes<std::int32_t>(source, bytes)) >> (kLaneNumbers * kBits)) &
          ((1 << kBits) - 1);
 }
 
@@ -179,7 +179,7 @@ HEMIBIT_HD Floats look_up(const std::uint8_t* source, std::int64_t count, Floats
     const __m512i pair = _mm512_castsi128_si512(load_bytes<__m128i>(source, count / 2));
     words = as<Ints>(_mm512_maskz_permutexvar_epi32(kAllLanes, as<__m512i>(kLaneNumbers >> 3), pair));
   } else {
-    words = lanes::splat<Ints>(load_bytes<std::int32_t>(source, count / 4));
+    words = simd::splat<Ints>(load_bytes<std::int32_t>(source, count / 4));
   }
   return _mm512_maskz_permutexvar_ps(kAllLanes, as<__m512i>(words >> ((kLaneNumbers * kBits) & 31)), values);
 }

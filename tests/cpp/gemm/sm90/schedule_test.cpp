@@ -19,80 +19,81 @@ namespace {
 struct Share {
   int worker;
   bool is_first_of_worker;
-  Segment segment;
+  WorkTile work_tile;
 };
 
-/// For each tile, its segments in the order of their workers.
+/// For each tile, its work tiles in the order of their workers.
 std::map<std::pair<int, int>, std::vector<Share>> shares_of(const Schedule& plain) {
   const PreparedSchedule schedule(plain);
   std::map<std::pair<int, int>, std::vector<Share>> shares;
-  for (int cluster = 0; cluster < schedule.workers * schedule.abreast; ++cluster) {
-    Cursor cursor(schedule, cluster);
+  for (int cluster = 0; cluster < schedule.workers * schedule.worker_width; ++cluster) {
+    WorkIterator work(schedule, cluster);
     bool first = true;
     do {
-      const Segment& segment = cursor.segment();
-      EXPECT_EQ(segment.token_tile % schedule.abreast, cursor.lane()) << "peers are found by their lane";
-      shares[{segment.row_tile, segment.token_tile}].push_back(
-          {cursor.worker(), std::exchange(first, false), segment});
-    } while (cursor.advance(schedule));
+      const WorkTile& work_tile = work.work_tile();
+      EXPECT_EQ(work_tile.token_tile % schedule.worker_width, work.index_in_worker())
+          << "peers are found by their lane";
+      shares[{work_tile.row_tile, work_tile.token_tile}].push_back(
+          {work.worker(), std::exchange(first, false), work_tile});
+    } while (work.advance(schedule));
   }
   return shares;
 }
 
-void expect_sound_tile(const std::vector<Share>& shares, int steps) {
+void expect_sound_tile(const std::vector<Share>& shares, int k_blocks) {
   int covered = 0;
   int worker = shares.front().worker;
   for (const Share& share : shares) {
     const bool last = &share == &shares.back();
-    EXPECT_EQ(share.segment.slot, worker);
+    EXPECT_EQ(share.work_tile.slot, worker);
     EXPECT_EQ(share.worker, worker++);
-    EXPECT_EQ(share.segment.begin, covered);
-    EXPECT_GT(share.segment.end, covered);
-    EXPECT_EQ(share.segment.finishes(), last);
+    EXPECT_EQ(share.work_tile.begin, covered);
+    EXPECT_GT(share.work_tile.end, covered);
+    EXPECT_EQ(share.work_tile.finishes(), last);
     EXPECT_TRUE(last || share.is_first_of_worker)
         << "a worker has one slot, and must fill it before it waits";
-    covered = share.segment.end;
+    covered = share.work_tile.end;
   }
-  EXPECT_EQ(covered, steps);
-  EXPECT_EQ(shares.back().segment.first_peer, shares.front().worker);
+  EXPECT_EQ(covered, k_blocks);
+  EXPECT_EQ(shares.back().work_tile.first_peer, shares.front().worker);
 }
 
 /// A tile's helper has a slot of its own, and the owner, which starts after it, collects just that.
 void expect_sound_helped_tile(std::vector<Share> shares, const Schedule& schedule, std::set<int>& slots) {
-  std::ranges::sort(shares, {}, [](const Share& share) { return share.segment.slot; });
+  std::ranges::sort(shares, {}, [](const Share& share) { return share.work_tile.slot; });
   const Share& owner = shares.back();
   int covered = 0;
-  int slot = owner.segment.first_peer;
+  int slot = owner.work_tile.first_peer;
   for (const Share& share : shares) {
-    EXPECT_EQ(share.segment.slot, slot++);
-    EXPECT_EQ(share.segment.begin, covered);
-    EXPECT_GT(share.segment.end, covered);
-    covered = share.segment.end;
+    EXPECT_EQ(share.work_tile.slot, slot++);
+    EXPECT_EQ(share.work_tile.begin, covered);
+    EXPECT_GT(share.work_tile.end, covered);
+    covered = share.work_tile.end;
     if (&share == &owner) break;
-    EXPECT_FALSE(share.segment.finishes());
+    EXPECT_FALSE(share.work_tile.finishes());
     EXPECT_LT(share.worker, owner.worker);
-    EXPECT_LT(share.segment.slot, schedule.slots());
-    EXPECT_TRUE(slots.insert(share.segment.slot).second);
+    EXPECT_LT(share.work_tile.slot, schedule.slots());
+    EXPECT_TRUE(slots.insert(share.work_tile.slot).second);
   }
-  EXPECT_EQ(covered, schedule.steps);
+  EXPECT_EQ(covered, schedule.k_blocks);
 }
 
 void expect_sound(const Schedule& schedule) {
   std::set<int> slots;
   const auto shares = shares_of(schedule);
-  ASSERT_EQ(shares.size(), schedule.tiles() * schedule.abreast);
+  ASSERT_EQ(shares.size(), schedule.tiles() * schedule.worker_width);
   for (const auto& [tile, tile_shares] : shares) {
     ASSERT_TRUE(tile.first >= 0 && tile.first < schedule.row_tiles);
-    ASSERT_TRUE(tile.second >= 0 && tile.second < schedule.token_tiles * schedule.abreast);
-    if (schedule.sharers > 1) {
-      EXPECT_EQ(tile_shares.size(), schedule.sharers);
-      EXPECT_EQ(tile_shares.front().worker % schedule.sharers, 0) << "a tile's CTAs are one cluster";
+    ASSERT_TRUE(tile.second >= 0 && tile.second < schedule.token_tiles * schedule.worker_width);
+    if (schedule.cluster_splits > 1) {
+      EXPECT_EQ(tile_shares.size(), schedule.cluster_splits);
+      EXPECT_EQ(tile_shares.front().worker % schedule.cluster_splits, 0) << "a tile's CTAs are one cluster";
       EXPECT_TRUE(tile_shares.back().is_first_of_worker) << "the sums land in a ring that must be idle";
     }
     if (schedule.has_helpers()) {
       expect_sound_helped_tile(tile_shares, schedule, slots);
     } else {
-      expect_sound_tile(tile_shares, schedule.steps);
+      expect_sound_tile(tile_shares, schedule.k_blocks);
     }
   }
 }
@@ -118,11 +119,11 @@ TEST(HopperSchedule, EverySplitCoversEachStepOnce) {
         for (int workers = 1; workers <= split_tiles * 5; ++workers) {
           expect_sound({.row_tiles = row_tiles,
                         .token_tiles = token_tiles,
-                        .steps = 5,
-                        .abreast = 1 + (workers % 3),
+                        .k_blocks = 5,
+                        .worker_width = 1 + (workers % 3),
                         .workers = workers,
                         .split_tiles = split_tiles,
-                        .together = 1 + (split_tiles % 4)});
+                        .raster_group = 1 + (split_tiles % 4)});
         }
       }
     }
@@ -134,10 +135,10 @@ TEST(HopperSchedule, HelpersAndOwnersCoverEachStepOnce) {
     for (int helpers = 1; helpers <= tiles; ++helpers) {
       expect_sound({.row_tiles = tiles,
                     .token_tiles = 1,
-                    .steps = 7,
+                    .k_blocks = 7,
                     .workers = tiles + helpers,
                     .split_tiles = tiles,
-                    .helped_steps = 2});
+                    .helped_k_blocks = 2});
     }
   }
 }
@@ -149,9 +150,9 @@ int checked_tile(const Problem& problem, int sm_count) {
   const Choice choice = choose_tile(problem, sm_count);
   const Schedule& schedule = choice.schedule;
   EXPECT_LE(choice.ctas(), sm_count);
-  EXPECT_GE(schedule.token_tiles * schedule.abreast * choice.shape().tokens, problem.m);
+  EXPECT_GE(schedule.token_tiles * schedule.worker_width * choice.shape().tokens, problem.m);
   EXPECT_GE(schedule.row_tiles * choice.shape().cluster * kCtaRows, problem.n);
-  EXPECT_GE(schedule.steps * kBandTileMultiple * kTileCols, problem.k);
+  EXPECT_GE(schedule.k_blocks * kTilesPerKBlock * kTileCols, problem.k);
   EXPECT_LE(choice.scratch_bytes(), 17 << 20);
   EXPECT_TRUE(is_compiled(choice.shape(), problem.math, problem.bits, problem.sparse));
   EXPECT_TRUE(problem.math != Math::kInvariantFp8 || schedule.split_tiles == 0);
