@@ -6,6 +6,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
 project(hemibit VERSION ${version} LANGUAGES CXX)
 
 set(HEMIBIT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO to do so where nvcc is found")
+set(HEMIBIT_CUDA_ARCHITECTURES all CACHE STRING "Compile for all supported GPUs, or native for those present")
 option(HEMIBIT_TORCH "Build the PyTorch binding" OFF)
 option(HEMIBIT_TESTS "Build the C++ tests" OFF)
 option(HEMIBIT_SANITIZE "Build host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
@@ -61,8 +62,13 @@ target_include_directories(hemibit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
 target_link_libraries(hemibit PRIVATE $<BUILD_INTERFACE:hemibit_options>)
 
 include(cmake/CpuKernels.cmake)
+# These run on either device, so nvcc compiles them if it is there.
+file(GLOB general_sources CONFIGURE_DEPENDS src/*/*.cu)
 if(HEMIBIT_HAS_CUDA)
   include(cmake/CudaKernels.cmake)
+else()
+  set_source_files_properties(${general_sources} PROPERTIES LANGUAGE CXX)
+  target_sources(hemibit PRIVATE ${general_sources})
 endif()
 include(cmake/Install.cmake)
 if(HEMIBIT_TORCH)

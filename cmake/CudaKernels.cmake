@@ -1,14 +1,6 @@
-include(${PROJECT_SOURCE_DIR}/cmake/PythonPackage.cmake)
-
-set(HEMIBIT_CUTLASS_DIR "" CACHE PATH "CUTLASS's include folder; by default that of the nvidia-cutlass package")
-if(NOT HEMIBIT_CUTLASS_DIR)
-  hemibit_find_python_package(cutlass_library cutlass_package)
-  set(HEMIBIT_CUTLASS_DIR ${cutlass_package}/source/include)
-endif()
-
 math(EXPR cuda_version "1000 * ${CUDAToolkit_VERSION_MAJOR} + 10 * ${CUDAToolkit_VERSION_MINOR}")
 target_compile_definitions(hemibit PRIVATE HEMIBIT_CUDA_VERSION=${cuda_version})
-file(GLOB host_sources CONFIGURE_DEPENDS src/*/cuda/*.cpp src/gemm/sm*/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS src/*/cuda/*.cpp src/gemm/sm80/*.cpp)
 target_sources(hemibit PRIVATE ${host_sources})
 target_link_libraries(hemibit PRIVATE CUDA::cudart_static)
 
@@ -20,9 +12,36 @@ function(hemibit_add_kernels name architectures)
   target_sources(hemibit PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-# Machine code for Ampere, Ada and Hopper, and PTX for the cards after them.
+# By default: machine code for Ampere, Ada and Hopper, and PTX for the cards after them.
+set(architectures 80 89-real 90-real)
+if(HEMIBIT_CUDA_ARCHITECTURES STREQUAL "native")
+  if(NOT CMAKE_CUDA_ARCHITECTURES_NATIVE MATCHES "^[0-9]")
+    message(FATAL_ERROR "hemibit: HEMIBIT_CUDA_ARCHITECTURES is native, but no GPU was found")
+  endif()
+  set(architectures ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
+elseif(NOT HEMIBIT_CUDA_ARCHITECTURES STREQUAL "all")
+  message(FATAL_ERROR "hemibit: HEMIBIT_CUDA_ARCHITECTURES must be all or native, got ${HEMIBIT_CUDA_ARCHITECTURES}")
+endif()
+
 file(GLOB portable_sources CONFIGURE_DEPENDS src/*/cuda/*.cu src/gemm/sm80/*.cu)
-hemibit_add_kernels(hemibit_portable "80;89-real;90-real" ${portable_sources})
+hemibit_add_kernels(hemibit_portable "${architectures}" ${portable_sources} ${general_sources})
+target_compile_definitions(hemibit_portable PRIVATE HEMIBIT_CUDA_VERSION=${cuda_version})
+set_source_files_properties(${general_sources} PROPERTIES COMPILE_OPTIONS "-fmad=false;-Xcompiler=-ffp-contract=off")
+
+if(NOT architectures MATCHES "(^|;)90")
+  return()
+endif()
+file(GLOB hopper_sources CONFIGURE_DEPENDS src/gemm/sm90/*.cpp)
+target_sources(hemibit PRIVATE ${hopper_sources})
+target_compile_definitions(hemibit PRIVATE HEMIBIT_HOPPER)
+
+include(${PROJECT_SOURCE_DIR}/cmake/PythonPackage.cmake)
+
+set(HEMIBIT_CUTLASS_DIR "" CACHE PATH "CUTLASS's include folder; by default that of the nvidia-cutlass package")
+if(NOT HEMIBIT_CUTLASS_DIR)
+  hemibit_find_python_package(cutlass_library cutlass_package)
+  set(HEMIBIT_CUTLASS_DIR ${cutlass_package}/source/include)
+endif()
 
 # One translation unit of tuned kernels; the remaining arguments define its operand types.
 function(hemibit_add_hopper_kernels name source)
@@ -36,32 +55,23 @@ function(hemibit_add_hopper_kernels name source)
   endif()
 endfunction()
 
-# Weight-only kernels for each entry of kTunedFormats and each dtype.
-set(formats_header ${PROJECT_SOURCE_DIR}/src/formats/tiles.hpp)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${formats_header})
-file(STRINGS ${formats_header} formats REGEX "> kTunedFormats")
-string(REGEX MATCHALL "[0-9], [0-9]" formats "${formats}")
-foreach(format IN LISTS formats)
-  string(SUBSTRING "${format}" 0 1 ebits)
-  string(SUBSTRING "${format}" 3 1 mbits)
-  foreach(type Float16 BFloat16)
-    hemibit_add_hopper_kernels(hemibit_sm90_e${ebits}m${mbits}_${type} src/gemm/sm90/weight_only.cu
-      HEMIBIT_DECODER_EBITS=${ebits} HEMIBIT_DECODER_MBITS=${mbits} HEMIBIT_DECODER_TYPE=${type})
-  endforeach()
+set(instances ${PROJECT_SOURCE_DIR}/src/formats/instances.hpp)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${instances})
+file(READ ${instances} instances)
+string(REGEX MATCHALL "\n  F\\([^)]*\\)" instances "${instances}")
+foreach(instance IN LISTS instances)
+  if(instance MATCHES "\\(([0-9]), ([0-9])\\)")
+    foreach(dtype Float16 BFloat16)
+      hemibit_add_hopper_kernels(hemibit_sm90_e${CMAKE_MATCH_1}m${CMAKE_MATCH_2}_${dtype} src/gemm/sm90/weight_only.cu
+        HEMIBIT_EBITS=${CMAKE_MATCH_1} HEMIBIT_MBITS=${CMAKE_MATCH_2} HEMIBIT_DTYPE=${dtype})
+    endforeach()
+  elseif(instance MATCHES "\\(([A-Za-z0-9]+), ([A-Za-z0-9]+), ([A-Za-z]+)\\)")
+    hemibit_add_hopper_kernels(hemibit_sm90_${CMAKE_MATCH_1}_${CMAKE_MATCH_2}_${CMAKE_MATCH_3} src/gemm/sm90/fp8.cu
+      HEMIBIT_A=${CMAKE_MATCH_1} HEMIBIT_B=${CMAKE_MATCH_2} HEMIBIT_EPILOGUE=${CMAKE_MATCH_3})
+  else()
+    message(FATAL_ERROR "hemibit: cannot read this entry of src/formats/instances.hpp:${instance}")
+  endif()
 endforeach()
-
-function(hemibit_add_fp8_kernels weight token output)
-  hemibit_add_hopper_kernels(hemibit_sm90_${weight}_${token}_${output} src/gemm/sm90/fp8.cu
-    HEMIBIT_WEIGHT_CODE=${weight} HEMIBIT_TOKEN_CODE=${token} HEMIBIT_OUTPUT=k${output})
-endfunction()
-
-hemibit_add_fp8_kernels(E4M3 E4M3 Plain)
-hemibit_add_fp8_kernels(SparseE4M3 E4M3 Plain)
-hemibit_add_fp8_kernels(SparseE4M3 E5M2 Plain)
-hemibit_add_fp8_kernels(SparseE4M3 E4M3 Swapped)
-hemibit_add_fp8_kernels(TiledE3M2 E4M3 Plain)
-hemibit_add_fp8_kernels(E4M3 E4M3 Hidden)
-hemibit_add_fp8_kernels(SparseE4M3 E4M3 Hidden)
 
 if(HEMIBIT_TESTS)
   add_executable(tile_sweep ${PROJECT_SOURCE_DIR}/tools/tile_sweep.cpp)

@@ -20,6 +20,7 @@
 #include "formats/dtypes.hpp"
 #include "gemm/sm90/tuning/chooser.hpp"
 #include "hemibit/hemibit.hpp"
+#include "runtime/cuda/device.hpp"
 
 namespace hemibit::cuda::sm90 {
 namespace {
@@ -175,7 +176,7 @@ bool sweep(const Context& context, const std::string& name, const ColdWeights& w
 
   std::vector<Candidate> all;
   const Candidate* current = nullptr;
-  const ChoiceOverride chooser([&](const Problem& problem, int sm_count) {
+  override_choice([&](const Problem& problem, int sm_count) {
     if (all.empty()) all = candidates_for(problem, sm_count);
     return (current != nullptr ? *current : all.front()).choice;
   });
@@ -211,6 +212,7 @@ bool sweep(const Context& context, const std::string& name, const ColdWeights& w
               << candidate.microseconds << ',' << time << ',' << distance << '\n'
               << std::flush;
   }
+  override_choice({});
   return agree;
 }
 

@@ -8,21 +8,53 @@
 
 namespace hemibit {
 
+/// The kind of number that a code stands for.
 enum class Family : std::uint8_t {
-  kFpx,        ///< every code is finite
+  kFpx,        ///< a minifloat whose codes are all finite
   kFp8,        ///< OCP FP8: the top codes are infinity or NaN, so e4m3 ends at 448 and e5m2 at 57344
-  kFp8Sparse,  ///< OCP e4m3 weights of which two in each four are zero (hemibit/sparse.hpp)
+  kFp8Sparse,  ///< short for kFp8 with Sparsity::kTwoOfFour
 };
 
-/// A minifloat: from the top bit down, a sign, `ebits` of exponent and `mbits` of fraction.
-/// The exponent bias is 2^(ebits - 1) - 1.
+enum class Sparsity : std::uint8_t {
+  kDense,
+  kTwoOfFour,  ///< two in each four neighbouring columns are zero, and are not stored (hemibit/sparse.hpp)
+};
+
+/// The block of a matrix whose elements share a float32 scale. 0 stands for all rows, or for all columns. The
+/// last block along each side may be shorter, and the scales lie in row-major order.
+struct Scaling {
+  int rows = 1;
+  int cols = 0;
+
+  constexpr bool operator==(const Scaling&) const = default;
+};
+
+/// What a quantized matrix is: its element, its sparsity and its scaling.
+///
+/// From the top bit down, an element has a sign, `ebits` of exponent and `mbits` of fraction. The exponent
+/// bias is 2^(ebits - 1) - 1. Only formats with one scale a row have fast kernels.
 struct Format {
   int ebits = 0;
   int mbits = 0;
   Family family = Family::kFpx;
+  Sparsity sparsity = Sparsity::kDense;
+  Scaling scaling = {};
 
   [[nodiscard]] constexpr int bits() const { return 1 + ebits + mbits; }
-  constexpr bool operator==(const Format&) const = default;
+
+  [[nodiscard]] constexpr bool is_sparse() const {
+    return sparsity == Sparsity::kTwoOfFour || family == Family::kFp8Sparse;
+  }
+
+  /// The dense format with the same element and one scale a row.
+  [[nodiscard]] constexpr Format element() const {
+    return {ebits, mbits, family == Family::kFp8Sparse ? Family::kFp8 : family};
+  }
+
+  constexpr bool operator==(const Format& other) const {
+    return ebits == other.ebits && mbits == other.mbits && element().family == other.element().family &&
+           is_sparse() == other.is_sparse() && scaling == other.scaling;
+  }
 };
 
 inline constexpr Format kFp6{3, 2};

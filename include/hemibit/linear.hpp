@@ -11,8 +11,8 @@
 namespace hemibit {
 
 struct LinearOptions {
-  /// Quantize x with a scale for each token, and multiply in FP8. kFp8E4M3 and kFp6 weights can, and
-  /// kSparseFp8 must.
+  /// Quantize x with a scale for each token, and multiply in FP8. Of the weights with one scale a row,
+  /// kFp8E4M3 and kFp6 can, and kSparseFp8 must. Any weight with another scaling can.
   bool fp8_activations = false;
   /// Only FP8 products have a choice.
   Accumulation accumulation = Accumulation::kAccurate;
@@ -38,8 +38,8 @@ LinearPlan plan_linear(const Context& context, ConstMatrix x, const Weight& weig
 std::string linear_kernel(const Context& context, ConstMatrix x, const Weight& weight,
                           LinearOptions options = {});
 
-/// `weight` is in a resident layout; `bias` (or null) and `y` have x's dtype. Products, scale and bias are
-/// combined in float32 and rounded once. Repeated calls give the same bits.
+/// `weight` is in the layout that `resident_layout` gives; `bias` (or null) and `y` have x's dtype. Products,
+/// scale and bias are combined in float32 and rounded once. Repeated calls give the same bits.
 void linear(const Context& context, ConstMatrix x, const Weight& weight, const void* bias, Matrix y,
             Workspace workspace, LinearOptions options = {});
 

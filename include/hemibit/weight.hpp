@@ -24,24 +24,29 @@ enum class Layout : std::uint8_t {
 
 const char* name_of(Layout layout);
 
-/// A view of a quantized [n, k] matrix. Element (i, j) stands for decode(code(i, j)) * scale[i].
+/// A view of a quantized [n, k] matrix. Element (i, j) stands for decode(code(i, j)) times the scale of its
+/// block, which by default is its row.
 struct Weight {
   Format format;
   Layout layout = Layout::kRows;
   std::int64_t n = 0;
   std::int64_t k = 0;
   const std::uint8_t* codes = nullptr;  ///< packed_bytes() of them; 16-byte aligned in a resident layout
-  const float* scale = nullptr;         ///< [n]
+  const float* scale = nullptr;         ///< scale_count() of them
 };
 
 /// The most rows or columns that a weight may have, and the most tokens in one call.
 inline constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
 
 /// The layout in which `linear` is fastest for such activations, which it may be told to quantize to FP8.
+/// For a format without fast kernels, that is kRows.
 Layout resident_layout(Format format, Device device, DType activations, bool fp8_activations = false);
 
 /// The size of an [n, k] matrix's codes, padding included.
 std::int64_t packed_bytes(Format format, Layout layout, std::int64_t n, std::int64_t k);
+
+/// The number of scales of an [n, k] matrix.
+std::int64_t scale_count(Format format, std::int64_t n, std::int64_t k);
 
 /// What quantizing cost one row.
 struct RowError {
@@ -49,14 +54,15 @@ struct RowError {
   double squared_norm;   ///< the sum of w^2
 };
 
-/// Quantizes `w` with one scale per row, to the same bytes on every device. `layout` is kBytes or kRows.
-/// Scales are rounded to w's dtype. A row that holds NaN or infinity gets a NaN scale.
+/// Quantizes `w` to the same bytes on every device. `layout` is kBytes or kRows.
+/// Scales are rounded to w's dtype. A block that holds NaN or infinity gets a NaN scale.
 /// kSparseFp8 takes kRows only, and prunes `w`; `survey` tells whether that loses anything.
 void quantize(const Context& context, Format format, ConstMatrix w, Layout layout, std::uint8_t* codes,
               float* scale, RowError* errors = nullptr);
 
 /// Writes the codes of `from` in another layout. One side is kRows, the other resident on this device.
-/// kSparseFp8 also goes from dense codes in kBytes to kRows, as `compress` would.
+/// A format whose resident layout is kRows is copied. kSparseFp8 also goes from dense codes in kBytes to
+/// kRows, as `compress` would.
 void repack(const Context& context, const Weight& from, Layout to, std::uint8_t* codes);
 
 /// Rows are dequantized from a multiple of this.

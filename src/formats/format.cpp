@@ -1,36 +1,46 @@
-#include "hemibit/format.hpp"
+#include "formats/format.hpp"
 
 #include <cstdint>
 #include <sstream>
 #include <string>
 
-#include "base/checks.hpp"
-#include "runtime/dispatch.hpp"
+#include "base/require.hpp"
 
 namespace hemibit {
 
 std::string name_of(Format format) {
   std::ostringstream name;
   name << 'e' << format.ebits << 'm' << format.mbits;
-  if (format.family == Family::kFp8) name << (format == kFp8E4M3 ? "fn" : " (OCP)");
-  if (format.family == Family::kFp8Sparse) name << "fn 2:4";
+  if (is_ocp_fp8(format)) name << (format.element() == kFp8E4M3 ? "fn" : " (OCP)");
+  if (format.is_sparse()) name << " 2:4";
+  if (format.scaling != Scaling{}) {
+    const auto side = [](int size) { return size == 0 ? "all" : std::to_string(size); };
+    name << " in blocks of " << side(format.scaling.rows) << " x " << side(format.scaling.cols);
+  }
   return name.str();
 }
 
-void encode(const Context& context, Format format, ConstMatrix x, std::uint8_t* codes) {
-  check_format(format);
-  check_matrix("x", x);
-  check_pointer("codes", codes, x.rows * x.cols, 1);
-  if (x.rows > 0 && x.cols > 0) HEMIBIT_DISPATCH(encode, context, format, x, codes);
+void check_format(Format format) {
+  require(format.sparsity <= Sparsity::kTwoOfFour, "unknown sparsity ", static_cast<int>(format.sparsity));
+  require(format.scaling.rows >= 0 && format.scaling.cols >= 0,
+          "a scale's block needs rows >= 0 and cols >= 0, got ", format.scaling.rows, " and ",
+          format.scaling.cols);
+  if (format.is_sparse() && format != kSparseFp8)
+    fail("2:4 weights must be e4m3 with one scale a row, got ", name_of(format));
+  if (is_ocp_fp8(format)) {
+    require(format.element() == kFp8E4M3 || format.element() == kFp8E5M2, "FP8 must be e4m3 or e5m2, got e",
+            format.ebits, "m", format.mbits);
+    return;
+  }
+  require(format.family == Family::kFpx, "unknown format family ", static_cast<int>(format.family));
+  require(format.ebits >= 1 && format.ebits <= 7 && format.mbits >= 0 && format.mbits <= 7 - format.ebits,
+          "a format needs ebits >= 1, mbits >= 0 and 1 + ebits + mbits <= 8, got ebits = ", format.ebits,
+          " and mbits = ", format.mbits);
 }
 
-void decode(const Context& context, Format format, const std::uint8_t* codes, std::int64_t count,
-            float* values) {
-  check_format(format);
-  require(count >= 0, "count must not be negative, got ", count);
-  check_pointer("codes", codes, count, 1);
-  check_pointer("values", values, count * 4, 4);
-  if (count > 0) HEMIBIT_DISPATCH(decode, context, format, codes, count, values);
+void check_fp8(const char* name, Format format) {
+  if (format != kFp8E4M3 && format != kFp8E5M2)
+    fail(name, " must be OCP e4m3 or e5m2, got ", name_of(format));
 }
 
 }  // namespace hemibit

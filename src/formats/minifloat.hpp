@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "base/bits.hpp"
-#include "hemibit/format.hpp"
+#include "formats/format.hpp"
 
 namespace hemibit {
 
@@ -65,7 +65,7 @@ HEMIBIT_HD constexpr Minifloat codec_of(Format format) {
   // Of FP8's codes, e4m3 keeps the last for NaN, and e5m2 its last exponent for infinity and NaN.
   const std::uint32_t reserved = format.mbits == 2 ? 4 : 1;
   return {format.ebits, format.mbits, (1 << (format.ebits - 1)) - 1,
-          all_ones - (format.family == Family::kFpx ? 0 : reserved)};
+          all_ones - (is_ocp_fp8(format) ? reserved : 0)};
 }
 
 }  // namespace hemibit

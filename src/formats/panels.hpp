@@ -19,6 +19,7 @@
 #include <cstdint>
 
 #include "base/bits.hpp"
+#include "formats/scaled_rows.hpp"
 
 namespace hemibit::cpu {
 
@@ -31,6 +32,10 @@ inline constexpr std::int64_t kPlaneBytes = kPanelRows * kLaneBytes;
 HEMIBIT_HD constexpr std::int64_t block_bytes(int bits) { return bits * kPlaneBytes; }
 HEMIBIT_HD constexpr std::int64_t count_blocks(std::int64_t k) { return ceil_div(k, kBlockCols); }
 HEMIBIT_HD constexpr std::int64_t count_panels(std::int64_t n) { return ceil_div(n, kPanelRows); }
+
+HEMIBIT_HD constexpr std::int64_t panel_bytes(Format format, std::int64_t n, std::int64_t k) {
+  return count_panels(n) * count_blocks(k) * block_bytes(stored_bits(format));
+}
 
 /// Where plane 0 holds `row`, in the block that starts at `col`, of a matrix with `k` columns.
 HEMIBIT_HD constexpr std::int64_t lane_offset(int bits, std::int64_t k, std::int64_t row, std::int64_t col) {

@@ -15,7 +15,7 @@ namespace hemibit {
 template <class T>
 HEMIBIT_HD float row_scale(Format format, std::uint32_t amax_bits) {
   if (amax_bits >= kFloatInfinityBits) return float_of(kQuietNanBits);
-  const float floor = format.family == Family::kFpx ? 1e-12F : 0.0F;
+  const float floor = is_ocp_fp8(format) ? 0.0F : 1e-12F;
   const float amax = float_of(amax_bits) > floor ? float_of(amax_bits) : floor;
   const float scale = widen(narrow<T>(amax / codec_of(format).top()));
   return scale == 0 ? 1.0F : scale;
@@ -33,15 +33,12 @@ HEMIBIT_HD float saturated(float value) {
 /// range; they saturate, and only a code of infinity gives infinity.
 template <class T>
 HEMIBIT_HD T scaled(float decoded, float scale) {
-  const bool finite = (bits_of(decoded) & kFloatMagnitudeMask) < kFloatInfinityBits;
-  return narrow<T>(finite ? saturated<T>(decoded * scale) : decoded * scale);
+  return narrow<T>(is_finite(decoded) ? saturated<T>(decoded * scale) : decoded * scale);
 }
-
-HEMIBIT_HD constexpr bool is_sparse(Format format) { return format.family == Family::kFp8Sparse; }
 
 /// The bits that a column of a weight takes up.
 HEMIBIT_HD constexpr int stored_bits(Format format) {
-  return is_sparse(format) ? kOctetBytes : 1 + format.ebits + format.mbits;
+  return format.is_sparse() ? kOctetBytes : 1 + format.ebits + format.mbits;
 }
 
 /// The same in Layout::kBytes or Layout::kRows.
@@ -55,7 +52,7 @@ HEMIBIT_HD constexpr std::int64_t row_bytes(int width, std::int64_t k) {
 
 /// A row in Layout::kRows.
 HEMIBIT_HD constexpr std::int64_t row_bytes(Format format, std::int64_t k) {
-  return row_bytes(stored_bits(format), is_sparse(format) ? round_up<std::int64_t>(k, kOctetCols) : k);
+  return row_bytes(stored_bits(format), format.is_sparse() ? round_up<std::int64_t>(k, kOctetCols) : k);
 }
 
 /// The distance between the rows of Layout::kCudaRows and of quantized activations, which TMA can read.

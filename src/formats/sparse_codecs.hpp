@@ -9,6 +9,7 @@
 #include <cuda_fp8.h>
 #endif
 
+#include "formats/general_codec.hpp"
 #include "formats/scaled_rows.hpp"
 #include "formats/sparse.hpp"
 #include "hemibit/sparse.hpp"
@@ -103,36 +104,6 @@ struct DecompressGroup {
   }
 };
 
-/// From the first layer's unbiased float32 outputs to the block's hidden values, in whole groups.
-template <class T>
-struct ActivateGroup {
-  ConstMatrix sums;
-  const T* bias;  ///< or null
-  bool masks;
-  Matrix hidden;
-
-  HEMIBIT_HD void operator()(std::int64_t row, std::int64_t index) const {
-    const std::int64_t col = kGroupCols * index;
-    const Group group = Group::load<float>(sums, row, col);
-    std::uint32_t pairs[2] = {};
-    HEMIBIT_UNROLL
-    for (int i = 0; i < kGroupCols; ++i) {
-      const float value = group.values[i] + (bias != nullptr && i < group.count ? widen(bias[col + i]) : 0);
-      pairs[i / 2] |= std::uint32_t{narrow<BFloat16>(squared_relu(value)).bits} << (16 * (i % 2));
-    }
-    write_aligned(
-        static_cast<BFloat16*>(hidden.data) + (row * hidden.stride) + col,
-        masks ? HiddenGroup(pairs[0], pairs[1]).masked() : pairs[0] | (std::uint64_t{pairs[1]} << 32));
-  }
-};
-
-/// A weight in Layout::kCudaSparse is its values and then its metadata.
-HEMIBIT_HD Fp8Matrix sparse_view(const Weight& weight) {
-  const SparseGrid grid{weight.n, weight.k};
-  const std::uint8_t* meta = weight.codes == nullptr ? nullptr : weight.codes + grid.value_bytes();
-  return grid.view({4, 3, Family::kFp8}, weight.codes, meta, weight.scale);
-}
-
 /// An octet of a 2:4 weight in any layout but a CPU's. What lies outside the weight is empty.
 HEMIBIT_HD Octet weight_octet(const Weight& weight, std::int64_t row, std::int64_t index) {
   if (row >= weight.n || kOctetCols * index >= weight.k) return {};
@@ -142,7 +113,7 @@ HEMIBIT_HD Octet weight_octet(const Weight& weight, std::int64_t row, std::int64
   }
   if (weight.layout == Layout::kRows)
     return read_octet(weight.codes + (row * row_bytes(weight.format, weight.k)) + (kOctetBytes * index));
-  const Fp8Matrix view = sparse_view(weight);
+  const Fp8Matrix view = as_fp8(as_matrix(weight));
   return {read_aligned<std::uint32_t>(view.codes + (row * view.stride) + (4 * index)),
           defined_nibbles(view.meta[SparseGrid::meta_offset(view.meta_stride, row, index)]) & 0xFF};
 }

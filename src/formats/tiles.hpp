@@ -15,16 +15,19 @@
 #include <cstdint>
 
 #include "base/bits.hpp"
-#include "hemibit/format.hpp"
+#include "formats/format.hpp"
+#include "formats/instances.hpp"
 
 namespace hemibit {
 
-/// The formats with tuned GPU kernels; the build reads this line too. Each needs ebits <= 4.
-inline constexpr std::array<Format, 6> kTunedFormats{{{3, 2}, {2, 3}, {2, 2}, {3, 1}, {2, 1}, {4, 3}}};
+#define HEMIBIT_FORMAT(ebits, mbits) Format{ebits, mbits},
+inline constexpr std::array kTunedFormats{HEMIBIT_FOR_EACH_TUNED_FORMAT(HEMIBIT_FORMAT)};
+#undef HEMIBIT_FORMAT
 
-/// The family does not matter: it limits which codes are written, not how they are read.
+/// OCP e4m3 counts as e4m3, since it only writes fewer codes and reads them alike.
 constexpr bool is_tuned(Format format) {
-  return std::ranges::find(kTunedFormats, Format{format.ebits, format.mbits}) != kTunedFormats.end();
+  return is_row_scaled_minifloat(format) &&
+         std::ranges::find(kTunedFormats, Format{format.ebits, format.mbits}) != kTunedFormats.end();
 }
 
 inline constexpr int kTileRows = 64;

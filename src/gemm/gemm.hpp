@@ -1,98 +1,71 @@
-// An FP8 product on a GPU, and the three ways to run one that fp8_backend.cpp chooses between.
+// The one description of a GEMM. `linear`, `matmul` and the feed-forward block each build one, and plan.hpp
+// finds its kernel and runs it.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <string>
 
-#include "hemibit/hemibit.hpp"
-#include "runtime/cuda/device.hpp"
+#include "formats/general_codec.hpp"
+#include "hemibit/fp8.hpp"
 
-namespace hemibit::cuda {
+namespace hemibit {
 
-/// What a Hopper product writes in place of y, as the first one of hemibit/mlp.hpp. y then has the hidden
-/// values' address, dtype and stride, which must be a multiple of 4.
-struct Hidden {
+/// The parts of a workspace start at multiples of this.
+inline constexpr std::int64_t kWorkspaceAlignment = 256;
+
+/// The [m, k] operand whose rows are the tokens.
+struct Input {
   enum class Form : std::uint8_t {
-    kNone,
-    kDense,
-    kMasked,      ///< the dropped values of each group are zero
-    kCompressed,  ///< a row holds only the kept values; of `meta`, the padding is not written
+    kFloats,     ///< `values`, which are multiplied as they are
+    kQuantize,   ///< `values`, which are first quantized to `quantized.format`
+    kSparsify,   ///< `values`, which first go through `sparsify` with its default options
+    kQuantized,  ///< `quantized` alone
   };
-  Form form = Form::kNone;
-  DType bias_dtype = DType::kBFloat16;
-  std::uint8_t* meta = nullptr;
+
+  Form form = Form::kFloats;
+  ConstMatrix values = {};
+  /// For kQuantize and kSparsify, the caller sets only the format, and the plan fills in the rest. If that is
+  /// a 2:4 format, `values` holds only the kept values, and the caller sets `meta` too.
+  QuantizedMatrix quantized = {};
 };
 
-struct Fp8Product {
-  Fp8Matrix x = {};
-  /// With the format kFp6, a weight in Layout::kCudaTilesF16, whose stride means nothing.
-  Fp8Matrix w = {};
-  const void* bias = nullptr;
+/// With any activation, y is bfloat16, and its rows have room for whole groups of four.
+enum class Activation : std::uint8_t {
+  kNone,
+  kSquaredRelu,
+  kSquaredReluPruned,      ///< and the two smallest of each group become zero
+  kSquaredReluCompressed,  ///< and a row of y holds only the two largest of each group
+};
+
+/// What follows the scaling of the accumulators, in order.
+struct Epilogue {
+  const void* bias = nullptr;          ///< [n], or null
+  DType bias_dtype = DType::kFloat32;  ///< y's, unless there is an activation
+  Activation activation = Activation::kNone;
+  std::uint8_t* meta = nullptr;  ///< gets the 2:4 metadata of a compressed y, but not its padding
+};
+
+/// y[m, n] = epilogue(x[m, k] * w[n, k]^T). To plan it, the pointers to y and the epilogue's may be null.
+struct Gemm {
+  Input x;
+  QuantizedMatrix w;
+  Epilogue epilogue;
   Matrix y;
   Accumulation accumulation = Accumulation::kAccurate;
-  Hidden hidden = {};
-  bool follows_quantizer = false;
 
-  [[nodiscard]] constexpr bool has_tiled_weights() const { return w.format == kFp6; }
+  [[nodiscard]] std::int64_t m() const { return y.rows; }
 
-  /// The tiles of such a weight, as a Weight.
-  [[nodiscard]] constexpr Weight tiles() const {
-    return {.format = kFp6,
-            .layout = Layout::kCudaTilesF16,
-            .n = w.rows,
-            .k = w.cols,
-            .codes = w.codes,
-            .scale = w.scale};
+  /// Whether e3m2 weights are in the tiles that formats/fp8_order.hpp widens to FP8.
+  [[nodiscard]] bool has_tiled_fp6() const { return w.format == kFp6 && w.layout == Layout::kCudaTilesF16; }
+
+  /// Whether the kernel gets two operands that `as_fp8` can describe.
+  [[nodiscard]] bool is_fp8() const {
+    const auto fits = [](Format format) {
+      return is_ocp_fp8(format) && format.scaling.rows <= 1 && format.scaling.cols == 0;
+    };
+    const bool is_readable = w.format.is_sparse() ? w.layout == Layout::kCudaSparse : is_row_major(w.layout);
+    return x.form != Input::Form::kFloats && fits(x.quantized.format) &&
+           (has_tiled_fp6() || (fits(w.format) && is_readable));
   }
 };
 
-inline constexpr int kCacheLineBytes = 128;
-
-/// The weights that a product reads first: `lines` cache lines at each of `runs` places in each row. A
-/// product with a wide tile starts late or asks for few, so its quantizer asks L2 for them.
-struct FirstWeights {
-  const std::uint8_t* data = nullptr;
-  std::int64_t row_pitch = 0;
-  std::int64_t run_pitch = 0;
-  int rows = 0;
-  int runs = 0;
-  int lines = 0;
-};
-
-/// What a quantizer knows of the Hopper product that follows it. It takes the one before it to be alike.
-struct QuantizerHints {
-  FirstWeights first_weights = {};
-  int ctas = 0;           ///< or 0 without such a product
-  bool has_room = false;  ///< for a block on the SM of a CTA
-
-  // Neighbouring SMs share their way to memory, and a product that takes the SMs as they fall idle can crowd
-  // onto some of them. There are two remedies.
-  bool keeps_idle_sms = false;      ///< from the product, which then takes those of the one before it
-  bool holds_product_back = false;  ///< until the one before it has ended, and all SMs are alike
-};
-
-/// Quantizes each row of `x` in one pass. Rows of `codes` are `stride` bytes apart, and zero after x's
-/// columns. With `tiled_order`, columns are in the order of formats/fp8_order.hpp, and `stride` is a multiple
-/// of 16.
-void quantize_fp8(const Context& context, Format format, ConstMatrix x, std::uint8_t* codes,
-                  std::int64_t stride, float* scale, bool tiled_order, const QuantizerHints& hints = {});
-
-/// For few tokens on any GPU. Tiled weights need x in their order.
-void fused_product(const Context& context, const Fp8Product& product);
-
-/// For many tokens on any GPU, through Context::dense_product. x is in its natural order.
-std::int64_t panel_product_workspace(const Gpu& gpu, const Fp8Product& product);
-std::string panel_product_name(const Gpu& gpu, const Fp8Product& product);
-void panel_product(const Context& context, const Gpu& gpu, const Fp8Product& product, std::byte* workspace);
-
-namespace sm90 {
-
-/// For a 16-bit y and k > 0. Tiled weights need x in their order.
-std::int64_t fp8_workspace(const Gpu& gpu, const Fp8Product& product);
-std::string fp8_name(const Gpu& gpu, const Fp8Product& product);
-QuantizerHints fp8_quantizer_hints(const Gpu& gpu, const Fp8Product& product);
-void fp8_product(const Gpu& gpu, cudaStream_t stream, const Fp8Product& product, std::byte* workspace);
-
-}  // namespace sm90
-}  // namespace hemibit::cuda
+}  // namespace hemibit

@@ -1,164 +1,80 @@
-// Which GPU kernels an FP8 product gets.
 #include "gemm/plan.hpp"
 
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 
-#include "formats/sparse_codecs.hpp"
-#include "gemm/gemm.hpp"
-#include "gemm/sm80/limits.hpp"
-#include "gemm/sm90/tuning/sparse_choice.hpp"
-#include "quantize/cuda/backend.hpp"
-#include "quantize/cuda/sparse.hpp"
+#include "gemm/general.hpp"
+#include "quantize/backend.hpp"
+#include "runtime/dispatch.hpp"
 
-namespace hemibit::cuda {
-namespace {
+namespace hemibit {
 
-/// A product with the path that it takes on the current GPU.
-class Routed {
- public:
-  Routed(const Context& context, const Fp8Product& product)
-      : context_(context), product_(product), gpu_(current_gpu()) {
-    if (product.w.cols == 0) return;
-    const bool is_compiled =
-        product.w.format != kFp8E5M2 && (product.x.format != kFp8E5M2 || product.w.is_sparse());
-    if (is_compiled && runs_hopper_fp8(product.w.cols, product.y.dtype)) {
-      path_ = Path::kHopper;
-    } else if (context.dense_product && product.x.rows > kMostFusedTokens &&
-               product.accumulation != Accumulation::kBatchInvariant) {
-      path_ = Path::kPanels;
-    }
+Plan::Plan(const Context& context, const Gemm& gemm) : context_(context), gemm_(gemm), y_(gemm.y) {
+  if (gemm.m() == 0 || gemm.w.n == 0) return;
+  kernel_ = &kernel_for(context, gemm);
+  quantizes_ = !kernel_->quantizes_input &&
+               (gemm.x.form == Input::Form::kQuantize || gemm.x.form == Input::Form::kSparsify);
+  if (quantizes_) describe_quantized_input();
+  kernel_offset_ = outputs_offset_;
+  if (gemm.epilogue.activation != Activation::kNone && !kernel_->applies_activation) {
+    deferred_ = std::exchange(gemm_.epilogue, {});
+    gemm_.y.dtype = DType::kFloat32;
+    kernel_offset_ += round_up(y_.rows * y_.stride * size_of(DType::kFloat32), kWorkspaceAlignment);
   }
-
-  [[nodiscard]] bool needs_tiled_order() const {
-    return product_.has_tiled_weights() && path_ != Path::kPanels;
-  }
-
-  [[nodiscard]] std::int64_t workspace_bytes() const {
-    if (path_ == Path::kHopper) return sm90::fp8_workspace(gpu_, product_);
-    return path_ == Path::kPanels ? panel_product_workspace(gpu_, product_) : 0;
-  }
-
-  [[nodiscard]] std::string name() const {
-    if (path_ == Path::kHopper) return sm90::fp8_name(gpu_, product_);
-    return path_ == Path::kPanels ? panel_product_name(gpu_, product_) : "cuda_fp8_fused_mma";
-  }
-
-  [[nodiscard]] QuantizerHints quantizer_hints() const {
-    return path_ == Path::kHopper ? sm90::fp8_quantizer_hints(gpu_, product_) : QuantizerHints{};
-  }
-
-  void run(std::byte* workspace) const {
-    if (path_ == Path::kHopper) {
-      sm90::fp8_product(gpu_, stream_of(context_), product_, workspace);
-    } else if (path_ == Path::kPanels) {
-      panel_product(context_, gpu_, product_, workspace);
-    } else {
-      fused_product(context_, product_);
-    }
-  }
-
- private:
-  enum class Path : std::uint8_t { kHopper, kFused, kPanels };
-
-  const Context& context_;
-  Fp8Product product_;
-  Gpu gpu_;
-  Path path_ = Path::kFused;
-};
-
-/// A layer's product, and its workspace: the tokens' codes, scales and metadata, then what the product needs.
-struct LayerPlan {
-  explicit LayerPlan(const Fp8Layer& layer)
-      : compresses(compresses_tokens(layer.x.rows, layer.weight.k, layer.y.dtype, layer.options)),
-        product{.bias = layer.bias,
-                .y = layer.y,
-                .accumulation = layer.options.accumulation,
-                .hidden = layer.hidden,
-                .follows_quantizer = true} {
-    // Row-major operands are both padded with zeros, and take part with their padding.
-    const Weight& weight = layer.weight;
-    const std::int64_t padded = aligned_row_bytes(weight.k);
-    const SparseGrid tokens{layer.x.rows, padded};
-    const Format format = layer.options.activation_format;
-    product.x = compresses
-                    ? tokens.view(format, nullptr, layer.x_meta, nullptr)
-                    : Fp8Matrix{.format = format, .rows = tokens.rows, .cols = padded, .stride = padded};
-    product.w = is_sparse(weight.format)
-                    ? sparse_view(weight)
-                    : Fp8Matrix{weight.format, weight.codes, weight.n, weight.k, padded, weight.scale};
-    if (!product.has_tiled_weights()) product.w.cols = padded;
-
-    scales_offset = round_up(tokens.rows * product.x.stride, kWorkspaceAlignment);
-    meta_offset = scales_offset + round_up(tokens.rows * 4, kWorkspaceAlignment);
-    product_offset = meta_offset + (compresses && !layer.x_is_hidden ? tokens.meta_bytes() : 0);
-  }
-
-  bool compresses;
-  Fp8Product product;
-  std::int64_t scales_offset;
-  std::int64_t meta_offset;
-  std::int64_t product_offset;
-};
-
-}  // namespace
-
-bool runs_hopper_fp8(std::int64_t k, DType y_dtype) {
-  return k > 0 && y_dtype != DType::kFloat32 && runs_hopper_kernels(current_gpu());
+  plan_ = kernel_->plan(context, gemm_);
 }
 
-bool compresses_tokens(std::int64_t tokens, std::int64_t k, DType y_dtype, LinearOptions options) {
-  return options.sparse_activations && sm90::multiplies_sparse_tokens(tokens, options.accumulation) &&
-         runs_hopper_fp8(k, y_dtype);
+std::string Plan::kernel_name() const { return kernel_ != nullptr ? kernel_->name(gemm_, plan_) : "none"; }
+
+void Plan::run(void* workspace) {
+  if (kernel_ == nullptr) return;
+  auto* const bytes = static_cast<std::byte*>(workspace);
+  const bool activates = deferred_.activation != Activation::kNone;
+  if (quantizes_) quantize_input(bytes);
+  if (activates) gemm_.y.data = bytes + outputs_offset_;
+  kernel_->run(context_, gemm_, plan_, bytes + kernel_offset_);
+  if (activates) apply_activation(context_, as_const(gemm_.y), deferred_, y_);
 }
 
-std::int64_t Fp8Layer::workspace_bytes(const Context& context) const {
-  const LayerPlan plan(*this);
-  return plan.product_offset + Routed(context, plan.product).workspace_bytes();
+void Plan::describe_quantized_input() {
+  QuantizedMatrix& x = gemm_.x.quantized;
+  const bool compresses = gemm_.x.form == Input::Form::kSparsify && kernel_->wants_compressed_input(gemm_);
+  if (compresses) x.format.sparsity = Sparsity::kTwoOfFour;
+
+  // On a GPU the quantizer pads rows with zeros, as the FP8 weight layouts do. Counting that padding as
+  // columns gives cuBLASLt a K that it takes.
+  x.n = gemm_.m();
+  x.k = context_.device == Device::kCuda ? aligned_row_bytes(gemm_.w.k) : gemm_.w.k;
+  if (gemm_.w.layout == Layout::kCudaRows || gemm_.w.layout == Layout::kCudaSparse) gemm_.w.k = x.k;
+
+  const SparseGrid grid{x.n, x.k};
+  x.layout = x.format.is_sparse() ? Layout::kCudaSparse : Layout::kBytes;
+  x.stride = x.format.is_sparse() ? grid.stride() : x.k;
+  scales_offset_ = round_up(x.n * x.stride, kWorkspaceAlignment);
+  meta_offset_ = scales_offset_ + round_up(x.n * size_of(DType::kFloat32), kWorkspaceAlignment);
+  outputs_offset_ = meta_offset_ + (compresses ? grid.meta_bytes() : 0);
 }
 
-std::string Fp8Layer::name(const Context& context) const {
-  return Routed(context, LayerPlan(*this).product).name();
-}
-
-void Fp8Layer::run(const Context& context, std::byte* workspace) const {
-  LayerPlan plan(*this);
-  Fp8Matrix& tokens = plan.product.x;
+void Plan::quantize_input(std::byte* workspace) {
+  const ConstMatrix values = gemm_.x.values;
+  QuantizedMatrix& x = gemm_.x.quantized;
   auto* const codes = reinterpret_cast<std::uint8_t*>(workspace);
-  auto* const scales = reinterpret_cast<float*>(workspace + plan.scales_offset);
-  const bool sparsifies = options.sparse_activations && !x_is_hidden;
-  const bool makes_meta = sparsifies && plan.compresses;
-  std::uint8_t* const meta = makes_meta ? codes + plan.meta_offset : nullptr;
-  tokens.codes = codes;
-  tokens.scale = scales;
-  if (makes_meta) tokens.meta = meta;
-
-  const Routed routed(context, plan.product);
-  if (sparsifies) {
-    cuda::sparsify(context, x, {}, codes, meta, scales);
+  auto* const scales = reinterpret_cast<float*>(workspace + scales_offset_);
+  x.codes = codes;
+  x.scale = scales;
+  if (gemm_.x.form == Input::Form::kSparsify) {
+    std::uint8_t* const meta = x.format.is_sparse() ? codes + meta_offset_ : nullptr;
+    x.meta = meta;
+    HEMIBIT_DISPATCH(sparsify, context_, values, {}, codes, meta, scales);
+  } else if (context_.device == Device::kCpu) {
+    cpu::quantize(context_, x.format, values, Layout::kBytes, codes, scales, nullptr);
   } else {
-    quantize_fp8(context, tokens.format, x, codes, tokens.stride, scales, routed.needs_tiled_order(),
-                 routed.quantizer_hints());
+#ifdef HEMIBIT_CUDA_VERSION
+    cuda::quantize_fp8(context_, x.format.element(), values, codes, x.stride, scales, plan_.quantizer);
+#endif
   }
-  routed.run(workspace + plan.product_offset);
 }
 
-std::int64_t matmul_workspace(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w, DType y_dtype,
-                              Accumulation accumulation) {
-  return Routed(context, {.x = x, .w = w, .y = {.dtype = y_dtype}, .accumulation = accumulation})
-      .workspace_bytes();
-}
-
-std::string matmul_kernel(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w, DType y_dtype,
-                          Accumulation accumulation) {
-  return Routed(context, {.x = x, .w = w, .y = {.dtype = y_dtype}, .accumulation = accumulation}).name();
-}
-
-void matmul(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w, const void* bias, Matrix y,
-            Workspace workspace, Accumulation accumulation) {
-  Routed(context, {.x = x, .w = w, .bias = bias, .y = y, .accumulation = accumulation})
-      .run(static_cast<std::byte*>(workspace.data));
-}
-
-}  // namespace hemibit::cuda
+}  // namespace hemibit

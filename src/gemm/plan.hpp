@@ -1,4 +1,4 @@
-// The layer with FP8 activations: a quantizer, then a product.
+// Planning and running a Gemm: quantizing its input, its kernel, and its activation.
 #pragma once
 
 #include <cstddef>
@@ -6,34 +6,40 @@
 #include <string>
 
 #include "gemm/gemm.hpp"
-#include "hemibit/hemibit.hpp"
+#include "gemm/kernel.hpp"
 
-namespace hemibit::cuda {
+namespace hemibit {
 
-/// Whether the Hopper kernels take a product of this depth and output.
-bool runs_hopper_fp8(std::int64_t k, DType y_dtype);
+/// Making a plan reads no element and launches nothing. The GEMM's arguments must have been checked.
+///
+/// The workspace holds these parts in order, where they are needed: the quantized input's codes, its scales,
+/// its 2:4 metadata, the float32 outputs, and the kernel's own.
+class Plan {
+ public:
+  Plan(const Context& context, const Gemm& gemm);
 
-/// Whether a layer's sparse activations go to the sparse tensor cores. If not, the dense kernels get them
-/// with the dropped values zeroed.
-bool compresses_tokens(std::int64_t tokens, std::int64_t k, DType y_dtype, LinearOptions options);
+  [[nodiscard]] std::int64_t workspace_bytes() const { return kernel_offset_ + plan_.workspace_bytes; }
+  [[nodiscard]] std::int64_t panel_rows() const { return plan_.panel_rows; }
+  [[nodiscard]] std::string kernel_name() const;
 
-/// To plan it, only the pointers may be left out.
-struct Fp8Layer {
-  ConstMatrix x = {};
-  Weight weight;
-  LinearOptions options;
-  const void* bias = nullptr;
-  Matrix y = {};
-  /// The block's first product on Hopper makes the hidden values in its epilogue.
-  Hidden hidden = {};
-  /// Its second one gets them activated: masked, or, if it compresses its tokens, as kept values with
-  /// `x_meta`.
-  bool x_is_hidden = false;
-  const std::uint8_t* x_meta = nullptr;
+  /// `workspace` has workspace_bytes().
+  void run(void* workspace);
 
-  [[nodiscard]] std::int64_t workspace_bytes(const Context& context) const;
-  [[nodiscard]] std::string name(const Context& context) const;
-  void run(const Context& context, std::byte* workspace) const;
+ private:
+  void describe_quantized_input();
+  void quantize_input(std::byte* workspace);
+
+  const Context& context_;
+  Gemm gemm_;                       ///< as the kernel sees it
+  const Kernel* kernel_ = nullptr;  ///< or null, if y is empty
+  KernelPlan plan_;
+  bool quantizes_ = false;
+  Epilogue deferred_;  ///< an epilogue with an activation that the kernel does not apply
+  Matrix y_;
+  std::int64_t scales_offset_ = 0;
+  std::int64_t meta_offset_ = 0;
+  std::int64_t outputs_offset_ = 0;
+  std::int64_t kernel_offset_ = 0;
 };
 
-}  // namespace hemibit::cuda
+}  // namespace hemibit

@@ -1,38 +1,67 @@
-// The CPU side of the public functions of the same names. Those check the arguments and pass on only calls
-// that have something to write (k may still be 0), so nothing here checks again.
+// The two devices' sides of hemibit/format.hpp, weight.hpp and sparse.hpp. The public functions check the
+// arguments, and pass on only calls that have something to write (k may still be 0).
 #pragma once
 
 #include <cstdint>
-#include <string>
 
-#include "hemibit/hemibit.hpp"
+#include "hemibit/sparse.hpp"
+#include "hemibit/weight.hpp"
 
-namespace hemibit::cpu {
+namespace hemibit {
 
-void encode(const Context& context, Format format, ConstMatrix x, std::uint8_t* codes);
-void decode(const Context& context, Format format, const std::uint8_t* codes, std::int64_t count,
-            float* values);
+// For any dense format in a row-major layout, on either device.
+decltype(quantize) general_quantize;
+decltype(dequantize) general_dequantize;
+void copy_codes(const Context& context, const Weight& from, std::uint8_t* codes);
 
-/// The size of Layout::kCpuPanels.
-std::int64_t panel_bytes(Format format, std::int64_t n, std::int64_t k);
+namespace cpu {
 
-void quantize(const Context& context, Format format, ConstMatrix w, Layout layout, std::uint8_t* codes,
-              float* scale, RowError* errors);
+decltype(hemibit::encode) encode;
+decltype(hemibit::decode) decode;
+decltype(hemibit::quantize) quantize;
+decltype(hemibit::repack) repack;
+decltype(hemibit::dequantize) dequantize;
+decltype(hemibit::prune) prune;
+decltype(hemibit::compress) compress;
+decltype(hemibit::decompress) decompress;
+decltype(hemibit::sparsify) sparsify;
+void survey(const Context& context, ConstMatrix x, bool after_relu, RowSurvey* rows);
+void survey(const Context& context, const Fp8Matrix& dense, RowSurvey* rows);
+
 /// `repack` from Layout::kRows, with rows that are `stride` bytes apart.
 void rows_to_panels(const Context& context, const Weight& from, std::int64_t stride, std::uint8_t* codes);
-void repack(const Context& context, const Weight& from, Layout to, std::uint8_t* codes);
-void dequantize(const Context& context, const Weight& weight, Matrix out, std::int64_t first_row);
 
-LinearPlan plan_linear(const Context& context, ConstMatrix x, const Weight& weight, LinearOptions options);
-std::string linear_kernel(const Context& context, ConstMatrix x, const Weight& weight, LinearOptions options);
-void linear(const Context& context, ConstMatrix x, const Weight& weight, const void* bias, Matrix y,
-            Workspace workspace, LinearOptions options);
+/// `sparsify` of one row, to dense codes in whole octets, with the dropped values zeroed. Returns the scale.
+float sparsify_to_dense(ConstMatrix x, std::int64_t row, std::uint8_t* codes);
 
-std::int64_t matmul_workspace(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w, DType y_dtype,
-                              Accumulation accumulation);
-std::string matmul_kernel(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w, DType y_dtype,
-                          Accumulation accumulation);
-void matmul(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w, const void* bias, Matrix y,
-            Workspace workspace, Accumulation accumulation);
+void quantize_sparse(const Context& context, ConstMatrix w, std::uint8_t* codes, float* scale,
+                     RowError* errors);
+void compress_weight(const Context& context, const Weight& dense, std::uint8_t* codes);
 
-}  // namespace hemibit::cpu
+}  // namespace cpu
+
+namespace cuda {
+
+decltype(hemibit::encode) encode;
+decltype(hemibit::decode) decode;
+decltype(hemibit::quantize) quantize;
+decltype(hemibit::repack) repack;
+decltype(hemibit::dequantize) dequantize;
+decltype(hemibit::prune) prune;
+decltype(hemibit::compress) compress;
+decltype(hemibit::decompress) decompress;
+void survey(const Context& context, ConstMatrix x, bool after_relu, RowSurvey* rows);
+void survey(const Context& context, const Fp8Matrix& dense, RowSurvey* rows);
+
+/// Without `meta`, `values` gets dense codes with the dropped values zeroed, in rows padded to 16 bytes.
+decltype(hemibit::sparsify) sparsify;
+
+decltype(hemibit::repack) repack_tiles;
+decltype(hemibit::repack) repack_sparse;
+decltype(hemibit::dequantize) dequantize_sparse;
+
+/// If the weight has no scales, this gives the values of its codes.
+decltype(hemibit::dequantize) dequantize_tiles;
+
+}  // namespace cuda
+}  // namespace hemibit

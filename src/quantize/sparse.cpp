@@ -3,7 +3,9 @@
 #include <cstdint>
 
 #include "base/checks.hpp"
+#include "formats/fp8_matrix.hpp"
 #include "formats/sparse.hpp"
+#include "quantize/backend.hpp"
 #include "runtime/dispatch.hpp"
 
 namespace hemibit {

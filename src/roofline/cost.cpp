@@ -5,10 +5,9 @@
 #include <limits>
 
 #include "base/bits.hpp"
-#include "base/checks.hpp"
 #include "formats/sparse.hpp"
 #include "formats/tiles.hpp"
-#include "gemm/sm90/tuning/sparse_choice.hpp"
+#include "gemm/layer.hpp"
 #include "gemm/sm90/tuning/tile_choice.hpp"
 #include "hemibit/roofline.hpp"
 #include "roofline/checks.hpp"

@@ -2,8 +2,10 @@
 #include <torch/csrc/stable/library.h>
 
 #include <cstdint>
+#include <string>
 #include <tuple>
 
+#include "gemm/sm90/tuning/chooser.hpp"
 #include "hemibit/hemibit.hpp"
 #include "tensors.hpp"
 
@@ -32,6 +34,16 @@ void set_kernel_limits_op(std::int64_t cpu, std::int64_t cuda) {
                      .cuda = static_cast<CudaKernels>(small_integer("cuda", cuda))});
 }
 
+/// For tests: this thread's Hopper GEMMs take the named tile and split, such as "128x64_splitk", wherever
+/// their shape allows it. An empty name ends that.
+void force_hopper_tile_op(const std::string& name) {
+  using namespace cuda::sm90;
+  const Chooser named = [name](const Problem& problem, int sm_count) {
+    return choose_named(problem, sm_count, name);
+  };
+  override_choice(name.empty() ? Chooser{} : named);
+}
+
 std::int64_t best_cpu_kernels_op() { return static_cast<std::int64_t>(best_cpu_kernels()); }
 std::int64_t cuda_build_version_op() { return cuda_build_version(); }
 
@@ -44,6 +56,7 @@ STABLE_TORCH_LIBRARY(hemibit, library) {
   library.def("packed_bytes(int ebits, int mbits, int family, int layout, int n, int k) -> int");
   library.def("kernel_limits() -> (int, int)");
   library.def("set_kernel_limits(int cpu, int cuda) -> ()");
+  library.def("force_hopper_tile(str name) -> ()");
   library.def("best_cpu_kernels() -> int");
   library.def("cuda_build_version() -> int");
 }
@@ -53,6 +66,7 @@ STABLE_TORCH_LIBRARY_IMPL(hemibit, CompositeExplicitAutograd, library) {
   library.impl("packed_bytes", TORCH_BOX(&packed_bytes_op));
   library.impl("kernel_limits", TORCH_BOX(&kernel_limits_op));
   library.impl("set_kernel_limits", TORCH_BOX(&set_kernel_limits_op));
+  library.impl("force_hopper_tile", TORCH_BOX(&force_hopper_tile_op));
   library.impl("best_cpu_kernels", TORCH_BOX(&best_cpu_kernels_op));
   library.impl("cuda_build_version", TORCH_BOX(&cuda_build_version_op));
 }

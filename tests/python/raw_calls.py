@@ -119,6 +119,7 @@ def tensorless_calls():
         Call("packed_bytes", (3, 2, 0, 1, N, K)),
         Call("kernel_limits", ()),
         Call("set_kernel_limits", tuple(ops.kernel_limits())),
+        Call("force_hopper_tile", ("",)),
         Call("best_cpu_kernels", ()),
         Call("cuda_build_version", ()),
         Call("roofline_figures", ()),

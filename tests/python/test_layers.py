@@ -25,7 +25,7 @@ PYTHON_LAYERS = (
     {"cli"},
     {"__main__"},
 )
-CPP_LAYERS = ({"hemibit"}, {"formats"}, {"backend"}, {"cpu", "cuda"}, {"api"}, {"roofline"}, {"torch"})
+CPP_LAYERS = ({"hemibit"}, {"base"}, {"formats"}, {"runtime"}, {"quantize", "tables"}, {"gemm"}, {"roofline"}, {"torch"})
 
 
 def module_name(path):

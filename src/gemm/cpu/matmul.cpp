@@ -5,26 +5,23 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
-#include <string>
 
 #include "formats/minifloat.hpp"
 #include "formats/panels.hpp"
 #include "formats/sparse.hpp"
 #include "gemm/cpu/schedule.hpp"
+#include "gemm/kernel.hpp"
 #include "quantize/backend.hpp"
-#include "quantize/cpu/sparse.hpp"
 #include "runtime/cpu/parallel.hpp"
-#include "runtime/cpu/targets.hpp"
 #include "runtime/cpu/views.hpp"
 
 namespace hemibit::cpu {
 namespace {
 
-Schedule matmul_schedule(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w) {
+Schedule matmul_schedule(const Context& context, std::int64_t m, std::int64_t n, const Fp8Matrix& w) {
   const std::int64_t bytes = panel_bytes(w.format, kPanelRows, std::max<std::int64_t>(w.cols, 1));
-  const std::int64_t rows = kPanelRows * even_part(count_panels(w.rows), ceil_div(kPassBytes, bytes));
-  Schedule schedule =
-      schedule_for(context, x.rows, kFp8Operands, {w.format, Layout::kCpuPanels, rows, w.cols});
+  const std::int64_t rows = kPanelRows * even_part(count_panels(n), ceil_div(kPassBytes, bytes));
+  Schedule schedule = schedule_for(context, m, kFp8Operands, {w.format, Layout::kCpuPanels, rows, w.cols});
   schedule.staged_rows = rows;
   return schedule;
 }
@@ -62,7 +59,7 @@ const void* bias_from(const void* bias, DType dtype, std::int64_t first) {
 }
 
 void dense_matmul(const Context& context, const Schedule& schedule, const Fp8Matrix& x, const Fp8Matrix& w,
-                  const void* bias, Matrix y, Workspace workspace) {
+                  const void* bias, Matrix y, void* workspace) {
   const Buffers buffers = schedule.divide(workspace);
 
   for (std::int64_t first_token = 0; first_token < x.rows; first_token += schedule.pass_tokens) {
@@ -98,43 +95,50 @@ struct Slicing {
   std::int64_t bytes;
 };
 
-Schedule sliced_schedule(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w) {
-  return matmul_schedule(context, rows_of(x, 0, Slicing(x).rows), rows_of(w, 0, Slicing(w).rows));
-}
-
 Fp8Matrix as_dense(const Context& context, const Fp8Matrix& slice, std::uint8_t* room) {
   if (!slice.is_sparse()) return slice;
   cpu::decompress(context, slice, room);
   return {slice.format, room, slice.rows, slice.cols, slice.cols, slice.scale, slice.scale_stride};
 }
 
-}  // namespace
-
-std::int64_t matmul_workspace(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w,
-                              DType /*y_dtype*/, Accumulation /*accumulation*/) {
-  return Slicing(x).bytes + Slicing(w).bytes + sliced_schedule(context, x, w).workspace_bytes();
+bool supports(const Context& /*context*/, const Gemm& gemm) {
+  return gemm.is_fp8() && gemm.x.form != Input::Form::kSparsify;
 }
 
-std::string matmul_kernel(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w, DType /*y_dtype*/,
-                          Accumulation /*accumulation*/) {
-  return sliced_schedule(context, x, w).kernel_name();
+KernelPlan plan(const Context& context, const Gemm& gemm) {
+  const Fp8Matrix x = as_fp8(gemm.x.quantized);
+  const Fp8Matrix w = as_fp8(gemm.w);
+  const Schedule schedule = matmul_schedule(context, Slicing(x).rows, Slicing(w).rows, w);
+  return {.workspace_bytes = Slicing(x).bytes + Slicing(w).bytes + schedule.workspace_bytes(),
+          .config = schedule};
 }
 
-void matmul(const Context& context, const Fp8Matrix& x, const Fp8Matrix& w, const void* bias, Matrix y,
-            Workspace workspace, Accumulation /*accumulation*/) {
-  const Schedule schedule = sliced_schedule(context, x, w);
+void run(const Context& context, const Gemm& gemm, const KernelPlan& plan, std::byte* workspace) {
+  const Fp8Matrix x = as_fp8(gemm.x.quantized);
+  const Fp8Matrix w = as_fp8(gemm.w);
+  const auto& schedule = std::get<Schedule>(plan.config);
   const Slicing tokens(x);
   const Slicing outputs(w);
-  auto* const room = static_cast<std::uint8_t*>(workspace.data);  // for the one operand that may be sparse
-  const Workspace rest{room + tokens.bytes + outputs.bytes, workspace.bytes - tokens.bytes - outputs.bytes};
+  auto* const room = reinterpret_cast<std::uint8_t*>(workspace);  // for the one operand that may be sparse
   for (std::int64_t token = 0; token < x.rows; token += tokens.rows) {
     const Fp8Matrix some_x = as_dense(context, rows_of(x, token, tokens.rows), room);
     for (std::int64_t output = 0; output < w.rows; output += outputs.rows) {
       const Fp8Matrix some_w = as_dense(context, rows_of(w, output, outputs.rows), room);
-      dense_matmul(context, schedule, some_x, some_w, bias_from(bias, y.dtype, output),
-                   part_of(y, token, output, some_x.rows, some_w.rows), rest);
+      dense_matmul(context, schedule, some_x, some_w, bias_from(gemm.epilogue.bias, gemm.y.dtype, output),
+                   part_of(gemm.y, token, output, some_x.rows, some_w.rows),
+                   room + tokens.bytes + outputs.bytes);
     }
   }
 }
+
+}  // namespace
+
+constexpr Kernel kRepackingKernel{
+    .device = Device::kCpu,
+    .supports = supports,
+    .plan = plan,
+    .name = [](const Gemm&, const KernelPlan& plan) { return std::get<Schedule>(plan.config).kernel_name(); },
+    .run = run,
+};
 
 }  // namespace hemibit::cpu

@@ -9,7 +9,6 @@
 
 #include "formats/panels.hpp"
 #include "runtime/cpu/parallel.hpp"
-#include "runtime/cpu/targets.hpp"
 
 namespace hemibit::cpu {
 namespace {
@@ -26,6 +25,13 @@ constexpr std::int64_t kDecodeCost = 3;
 
 /// Fewer multiply-adds than this take about as long as waking a thread.
 constexpr std::int64_t kMultiplyAddsPerThread = std::int64_t{1} << 19;
+
+LinearKernels active_kernels(Format format, DType operands) {
+#ifdef HEMIBIT_CPU_X86
+  if (active_target() == CpuKernels::kAvx512Bf16) return avx512bf16::linear_kernels(format, operands);
+#endif
+  return HEMIBIT_ON_ACTIVE_TARGET(linear_kernels(format, operands));
+}
 
 void run_gemv(const Context& context, const Schedule& schedule, const Pass& pass) {
   for_shares(context, schedule.threads, count_panels(pass.weight.n),
@@ -56,7 +62,7 @@ void run_gemm(const Context& context, const Schedule& schedule, const Pass& pass
 }  // namespace
 
 Schedule schedule_for(const Context& context, std::int64_t tokens, DType operands, const Weight& weight) {
-  const LinearKernels kernels = active_target().linear_kernels(weight.format, operands);
+  const LinearKernels kernels = active_kernels(weight.format, operands);
   const std::int64_t steps = std::max<std::int64_t>(count_blocks(weight.k), 1) * kernels.steps_per_block;
   const std::int64_t token_bytes = round_up(steps, kSlabSteps) * std::int64_t{sizeof(Operand)};
   const std::int64_t pass_tokens =
@@ -83,17 +89,13 @@ std::int64_t Schedule::workspace_bytes() const {
   return kCacheLineBytes + packed_bytes + scratch_bytes + staged_bytes;  // with slack for alignment
 }
 
-Buffers Schedule::divide(Workspace workspace) const {
-  auto space = static_cast<std::size_t>(workspace.bytes);
-  // Another thread may have changed the kernel limits since the caller's plan was checked.
-  if (std::align(kCacheLineBytes, workspace_bytes() - kCacheLineBytes, workspace.data, space) == nullptr) {
-    throw Error("expected a workspace of " + std::to_string(workspace_bytes()) + " bytes, got " +
-                std::to_string(workspace.bytes));
-  }
-  auto* scratch = reinterpret_cast<GemmScratch*>(static_cast<std::byte*>(workspace.data) + packed_bytes);
+Buffers Schedule::divide(void* workspace) const {
+  auto space = static_cast<std::size_t>(workspace_bytes());
+  std::align(kCacheLineBytes, space - kCacheLineBytes, workspace, space);
+  auto* scratch = reinterpret_cast<GemmScratch*>(static_cast<std::byte*>(workspace) + packed_bytes);
   auto* codes = reinterpret_cast<std::uint8_t*>(scratch + (use_gemv ? 0 : threads));
   auto* scales = reinterpret_cast<float*>(codes + (staged_rows * padded_k));
-  return {static_cast<Operand*>(workspace.data), scratch, codes, scales};
+  return {static_cast<Operand*>(workspace), scratch, codes, scales};
 }
 
 void Schedule::multiply(const Context& context, const Pass& pass, GemmScratch* scratch) const {

@@ -1,11 +1,11 @@
-// How a product is cut into passes and divided among threads. The arithmetic is in kernels/linear.cpp.
+// How a product is cut into passes and divided among threads. The arithmetic is in simd/linear.cpp.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
+#include "gemm/cpu/kernels.hpp"
 #include "hemibit/hemibit.hpp"
-#include "runtime/cpu/targets.hpp"
 
 namespace hemibit::cpu {
 
@@ -40,7 +40,7 @@ struct Schedule {
 
   [[nodiscard]] std::string kernel_name() const;
   [[nodiscard]] std::int64_t workspace_bytes() const;
-  [[nodiscard]] Buffers divide(Workspace workspace) const;
+  [[nodiscard]] Buffers divide(void* workspace) const;
 
   /// Multiplies the packed tokens of one pass.
   void multiply(const Context& context, const Pass& pass, GemmScratch* scratch) const;

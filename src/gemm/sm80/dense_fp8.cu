@@ -6,9 +6,9 @@
 #include <cstdint>
 
 #include "formats/scaled_rows.hpp"
-#include "gemm/gemm.hpp"
 #include "gemm/sm80/fp8_elements.cuh"
-#include "gemm/sm80/limits.hpp"
+#include "gemm/sm80/launch.hpp"
+#include "quantize/backend.hpp"
 #include "runtime/cuda/launch.cuh"
 
 namespace hemibit::cuda {
@@ -38,21 +38,13 @@ __global__ void finish_kernel(Fp8Matrix x, Fp8Matrix w, const float* sums, const
   }
 }
 
-bool stays_fp8(const Gpu& gpu, const Fp8Product& product) {
-  const Fp8Matrix& x = product.x;
-  const Fp8Matrix& w = product.w;
-  return gpu.capability >= 89 && !product.has_tiled_weights() && !x.is_sparse() && !w.is_sparse() &&
-         (x.format == kFp8E4M3 || w.format == kFp8E4M3) && w.cols % 16 == 0 && w.rows % 16 == 0 &&
-         rows_are_aligned(x.codes, x.stride, 16) && rows_are_aligned(w.codes, w.stride, 16);
-}
-
 /// The sizes of the pieces, and where each lies in the workspace: the sums, then the widened operands.
 struct Blocking {
-  Blocking(const Gpu& gpu, const Fp8Product& product)
-      : widens(!stays_fp8(gpu, product)),
-        stride(aligned_row_bytes(product.w.cols)),
-        rows(panel_rows(product.w.rows, 2 * stride)),
-        tokens(std::clamp<std::int64_t>(kPanelBytes / std::max(4 * rows, 2 * stride), 1, product.x.rows)),
+  explicit Blocking(const Gemm& gemm)
+      : widens(!stays_fp8(gemm)),
+        stride(aligned_row_bytes(gemm.w.k)),
+        rows(panel_rows(gemm.w.n, 2 * stride)),
+        tokens(std::clamp<std::int64_t>(kPanelBytes / std::max(4 * rows, 2 * stride), 1, gemm.m())),
         x_offset(round_up(4 * tokens * rows, kWorkspaceAlignment)),
         w_offset(x_offset + (widens ? round_up(2 * tokens * stride, kWorkspaceAlignment) : 0)),
         bytes(w_offset + (widens ? 2 * rows * stride : 0)) {}
@@ -86,31 +78,33 @@ DenseProduct::Operand widen_tiles(const Context& context, const Blocking& blocki
 
 }  // namespace
 
-std::int64_t panel_product_workspace(const Gpu& gpu, const Fp8Product& product) {
-  return Blocking(gpu, product).bytes;
+bool stays_fp8(const Gemm& gemm) {
+  const Fp8Matrix x = as_fp8(gemm.x.quantized);
+  const Fp8Matrix w = as_fp8(gemm.w);
+  return current_gpu().capability >= 89 && !gemm.has_tiled_fp6() && !x.is_sparse() && !w.is_sparse() &&
+         (x.format == kFp8E4M3 || w.format == kFp8E4M3) && w.cols % 16 == 0 && w.rows % 16 == 0 &&
+         rows_are_aligned(x.codes, x.stride, 16) && rows_are_aligned(w.codes, w.stride, 16);
 }
 
-std::string panel_product_name(const Gpu& gpu, const Fp8Product& product) {
-  return stays_fp8(gpu, product) ? "cuda_fp8_cublaslt" : "cuda_fp8_panels_cublas";
-}
+std::int64_t dense_fp8_workspace(const Gemm& gemm) { return Blocking(gemm).bytes; }
 
-void panel_product(const Context& context, const Gpu& gpu, const Fp8Product& product, std::byte* workspace) {
-  const Blocking blocking(gpu, product);
+void dense_fp8(const Context& context, const Gemm& gemm, std::byte* workspace) {
+  const Blocking blocking(gemm);
   auto* const sums = reinterpret_cast<float*>(workspace);
-  for (std::int64_t first_row = 0; first_row < product.w.rows; first_row += blocking.rows) {
-    const Fp8Matrix w = rows_of(product.w, first_row, blocking.rows);
-    const DenseProduct::Operand b = product.has_tiled_weights()
-                                        ? widen_tiles(context, blocking, product.tiles(), first_row, w.rows,
-                                                      workspace + blocking.w_offset)
-                                        : as_operand(context, blocking, w, workspace + blocking.w_offset);
-    for (std::int64_t first_token = 0; first_token < product.x.rows; first_token += blocking.tokens) {
-      const Fp8Matrix x = rows_of(product.x, first_token, blocking.tokens);
+  for (std::int64_t first_row = 0; first_row < gemm.w.n; first_row += blocking.rows) {
+    const Fp8Matrix w = rows_of(as_fp8(gemm.w), first_row, blocking.rows);
+    const DenseProduct::Operand b =
+        gemm.has_tiled_fp6()
+            ? widen_tiles(context, blocking, gemm.w, first_row, w.rows, workspace + blocking.w_offset)
+            : as_operand(context, blocking, w, workspace + blocking.w_offset);
+    for (std::int64_t first_token = 0; first_token < gemm.m(); first_token += blocking.tokens) {
+      const Fp8Matrix x = rows_of(as_fp8(gemm.x.quantized), first_token, blocking.tokens);
       context.dense_product({.a = as_operand(context, blocking, x, workspace + blocking.x_offset),
                              .b = b,
                              .cols = w.cols,
                              .sums = sums,
-                             .fast_accumulation = product.accumulation == Accumulation::kFast});
-      launch(context, finish_kernel, x.rows, kThreads, x, w, sums, product.bias, product.y, first_token,
+                             .fast_accumulation = gemm.accumulation == Accumulation::kFast});
+      launch(context, finish_kernel, x.rows, kThreads, x, w, sums, gemm.epilogue.bias, gemm.y, first_token,
              first_row);
     }
   }

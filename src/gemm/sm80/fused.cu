@@ -6,9 +6,8 @@
 #include <type_traits>
 
 #include "formats/fp8_order.hpp"
-#include "gemm/gemm.hpp"
 #include "gemm/sm80/fused_operands.cuh"
-#include "gemm/sm80/limits.hpp"
+#include "gemm/sm80/launch.hpp"
 #include "runtime/cuda/launch.cuh"
 
 namespace hemibit::cuda {
@@ -103,36 +102,36 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
 }
 
 template <class Weights, class Tokens>
-void launch_fused(const Context& context, Tokens x, Weights w, const void* bias, Matrix y) {
+void launch_fused(const Context& context, Tokens x, Weights w, const Gemm& gemm) {
   const std::int64_t blocks =
       ceil_div<std::int64_t>(x.rows, kFusedTokens) * ceil_div<std::int64_t>(w.n, kBlockRows);
-  launch(context, fused_kernel<Weights, Tokens>, blocks, 32 * kWarps, x, w, bias, y);
+  launch(context, fused_kernel<Weights, Tokens>, blocks, 32 * kWarps, x, w, gemm.epilogue.bias, gemm.y);
 }
 
 }  // namespace
 
-void fused_linear(const Context& context, ConstMatrix x, const Weight& weight, const void* bias, Matrix y) {
-  visit_decoder(weight.format, weight.layout, [&]<class Decoder>(Decoder) {
+void fused_weight_only(const Context& context, const Gemm& gemm) {
+  const FusedTokens x{gemm.x.values};
+  visit_decoder(gemm.w.format, gemm.w.layout, [&]<class Decoder>(Decoder) {
     if (x.dtype == DType::kFloat16) {
-      launch_fused(context, FusedTokens{x}, FusedTiles<Decoder, Float16>{weight}, bias, y);
+      launch_fused(context, x, FusedTiles<Decoder, Float16>{gemm.w}, gemm);
     } else {
-      launch_fused(context, FusedTokens{x}, FusedTiles<Decoder, BFloat16>{weight}, bias, y);
+      launch_fused(context, x, FusedTiles<Decoder, BFloat16>{gemm.w}, gemm);
     }
   });
 }
 
-void fused_product(const Context& context, const Fp8Product& product) {
-  const FusedFp8Tokens<false> x{product.x};
-  if (product.has_tiled_weights()) {
-    launch_fused(context, x, FusedTiles<Fp6Widener::Decoder, Float16>{product.tiles()}, product.bias,
-                 product.y);
-  } else if (product.x.is_sparse()) {
-    launch_fused(context, FusedFp8Tokens<true>{product.x}, FusedFp8Rows<false>{product.w}, product.bias,
-                 product.y);
-  } else if (product.w.is_sparse()) {
-    launch_fused(context, x, FusedFp8Rows<true>{product.w}, product.bias, product.y);
+void fused_fp8(const Context& context, const Gemm& gemm) {
+  const Fp8Matrix x = as_fp8(gemm.x.quantized);
+  const Fp8Matrix w = as_fp8(gemm.w);
+  if (gemm.has_tiled_fp6()) {
+    launch_fused(context, FusedFp8Tokens<false>{x}, FusedTiles<Fp6Widener::Decoder, Float16>{gemm.w}, gemm);
+  } else if (x.is_sparse()) {
+    launch_fused(context, FusedFp8Tokens<true>{x}, FusedFp8Rows<false>{w}, gemm);
+  } else if (w.is_sparse()) {
+    launch_fused(context, FusedFp8Tokens<false>{x}, FusedFp8Rows<true>{w}, gemm);
   } else {
-    launch_fused(context, x, FusedFp8Rows<false>{product.w}, product.bias, product.y);
+    launch_fused(context, FusedFp8Tokens<false>{x}, FusedFp8Rows<false>{w}, gemm);
   }
 }
 

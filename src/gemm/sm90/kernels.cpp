@@ -1,123 +1,194 @@
+// Hopper's two rows of the kernel table. The workspace of either holds the partial sums of split tiles, and
+// then a copy of each operand that TMA cannot read where it is.
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <random>
 #include <string>
-#include <utility>
 
-#include "formats/sparse.hpp"
-#include "gemm/gemm.hpp"
+#include "formats/instances.hpp"
+#include "formats/tile_decoders.hpp"
+#include "gemm/kernel.hpp"
 #include "gemm/sm90/launch.hpp"
 #include "gemm/sm90/tuning/chooser.hpp"
 
 namespace hemibit::cuda::sm90 {
 namespace {
 
-/// The GEMM with wgmma's A operand as its w.
-Fp8Product oriented(Fp8Product product) {
-  if (product.x.is_sparse()) std::swap(product.x, product.w);
-  return product;
+constexpr Format format_of(E4M3 /*codes*/) { return kFp8E4M3; }
+constexpr Format format_of(E5M2 /*codes*/) { return kFp8E5M2; }
+constexpr Format format_of(TiledE3M2 /*codes*/) { return kFp6; }
+constexpr Format format_of(SparseE4M3 /*codes*/) { return kSparseFp8; }
+
+struct Fp8Instance {
+  Format a;
+  Format b;
+  EpilogueKind epilogue;
+  void (*launch)(const Launch& launch);
+};
+
+#define HEMIBIT_INSTANCE(A, B, kind) \
+  {format_of(A()), format_of(B()), EpilogueKind::kind, launch_fp8<A, B, EpilogueKind::kind>},
+constexpr Fp8Instance kFp8Instances[] = {HEMIBIT_FOR_EACH_FP8_KERNEL(HEMIBIT_INSTANCE)};
+#undef HEMIBIT_INSTANCE
+
+// Only wgmma's A operand can be sparse, so a sparse input trades places with the weights.
+bool is_swapped(const Gemm& gemm) { return gemm.x.quantized.format.is_sparse(); }
+const QuantizedMatrix& a_of(const Gemm& gemm) { return is_swapped(gemm) ? gemm.x.quantized : gemm.w; }
+const QuantizedMatrix& b_of(const Gemm& gemm) { return is_swapped(gemm) ? gemm.w : gemm.x.quantized; }
+
+/// The compiled instance for an FP8 GEMM, or null.
+const Fp8Instance* instance_for(const Gemm& gemm) {
+  const auto matches = [](Format compiled, Format format) {
+    return compiled.element() == format.element() && compiled.is_sparse() == format.is_sparse();
+  };
+  const EpilogueKind plain = is_swapped(gemm) ? EpilogueKind::kSwapped : EpilogueKind::kScaled;
+  const bool activates = gemm.epilogue.activation != Activation::kNone;
+  if (activates && (is_swapped(gemm) || gemm.x.form == Input::Form::kSparsify)) return nullptr;
+  for (const Fp8Instance& instance : kFp8Instances) {
+    if (instance.epilogue == (activates ? EpilogueKind::kSquaredRelu : plain) &&
+        matches(instance.a, a_of(gemm).format) && matches(instance.b, b_of(gemm).format))
+      return &instance;
+  }
+  return nullptr;
 }
 
-Choice choice_for(const Gpu& gpu, const Fp8Product& product) {
-  const Fp8Product seen = oriented(product);
-  const Sparse sparse = product.x.is_sparse() ? Sparse::kActivations : Sparse::kWeights;
-  return choose(gpu, {.m = seen.x.rows,
-                      .n = seen.w.rows,
-                      .k = seen.w.cols,
-                      .bits = seen.w.is_sparse() ? kOctetBytes : seen.w.format.bits(),
-                      .math = math_of(product.accumulation),
-                      .sparse = seen.w.is_sparse() ? sparse : Sparse::kNeither,
-                      .follows_quantizer = product.follows_quantizer});
-}
-
-TmaMatrix as_tma(const Fp8Matrix& matrix) {
-  return {matrix.codes, 1, matrix.rows, matrix.is_sparse() ? kept_cols(matrix.cols) : matrix.cols,
+TmaMatrix as_tma(const QuantizedMatrix& matrix) {
+  return {matrix.codes, 1, matrix.n, matrix.format.is_sparse() ? kept_cols(matrix.k) : matrix.k,
           matrix.stride};
 }
 
-FirstWeights first_weights(const Choice& choice, const Fp8Product& product) {
+TmaMatrix tma_b_of(const Gemm& gemm) {
+  if (gemm.x.form != Input::Form::kFloats) return as_tma(b_of(gemm));
+  const ConstMatrix& x = gemm.x.values;
+  return {x.data, size_of(x.dtype), x.rows, x.cols, x.stride};
+}
+
+Problem problem_of(const Gemm& gemm) {
+  if (gemm.x.form == Input::Form::kFloats)
+    return {.m = gemm.m(), .n = gemm.w.n, .k = gemm.w.k, .bits = gemm.w.format.bits()};
+  const QuantizedMatrix& a = a_of(gemm);
+  const Sparse side = is_swapped(gemm) ? Sparse::kActivations : Sparse::kWeights;
+  return {.m = b_of(gemm).n,
+          .n = a.n,
+          .k = a.k,
+          .bits = stored_bits(a.format),
+          .math = math_of(gemm.accumulation),
+          .sparse = a.format.is_sparse() ? side : Sparse::kNeither,
+          .follows_quantizer = gemm.x.form != Input::Form::kQuantized};
+}
+
+FirstWeights first_weights(const Choice& choice, const Gemm& gemm) {
   constexpr std::int64_t kMostBytes = 6 << 20;  // what memory delivers while a quantizer works
   constexpr std::int64_t kMostRunBytes = 512;
   const Schedule& schedule = choice.schedule;
-  const TmaMatrix w = as_tma(product.w);
-  const bool is_one_wide_tile = choice.shape().tokens > 128 && product.x.rows <= choice.shape().tokens;
-  const bool runs_are_alike = schedule.workers == schedule.tiles() * schedule.cluster_splits &&
-                              schedule.k_blocks % schedule.cluster_splits == 0;
-  if (!is_one_wide_tile || !runs_are_alike || product.has_tiled_weights() || product.x.is_sparse() ||
-      w.copy_bytes() > 0)
-    return {};
-  const std::int64_t run_pitch =
-      schedule.k_blocks / schedule.cluster_splits * kBlockK / (product.w.is_sparse() ? 2 : 1);
-  const std::int64_t last_run = w.cols - ((schedule.cluster_splits - 1) * run_pitch);
-  const std::int64_t affordable = kMostBytes / (w.rows * schedule.cluster_splits);
-  return {.data = product.w.codes,
+  const TmaMatrix w = as_tma(gemm.w);
+  const bool is_one_wide_tile = choice.shape().tokens > 128 && gemm.m() <= choice.shape().tokens;
+  if (!is_one_wide_tile || gemm.has_tiled_fp6() || is_swapped(gemm) || w.copy_bytes() > 0) return {};
+  const int runs = schedule.cluster_splits;
+  if (schedule.workers != schedule.tiles() * runs || schedule.k_blocks % runs != 0) return {};
+  const std::int64_t run_pitch = schedule.k_blocks / runs * kBlockK / (gemm.w.format.is_sparse() ? 2 : 1);
+  const std::int64_t last_run = w.cols - ((runs - 1) * run_pitch);
+  const std::int64_t affordable = kMostBytes / (w.rows * runs);
+  return {.data = gemm.w.codes,
           .row_pitch = w.stride,
           .run_pitch = run_pitch,
           .rows = static_cast<int>(w.rows),
-          .runs = schedule.cluster_splits,
+          .runs = runs,
           .lines = static_cast<int>(std::min({kMostRunBytes, affordable, last_run}) / kCacheLineBytes)};
 }
 
-}  // namespace
-
-// The workspace holds the partial sums, and after them copies of x and of w if TMA cannot read them in place.
-std::int64_t fp8_workspace(const Gpu& gpu, const Fp8Product& product) {
-  return choice_for(gpu, product).scratch_bytes() + as_tma(product.x).copy_bytes() +
-         as_tma(product.w).copy_bytes();
-}
-
-std::string fp8_name(const Gpu& gpu, const Fp8Product& product) {
-  const Choice choice = choice_for(gpu, product);
-  std::string name = product.has_tiled_weights() ? "sm90_fp6a8_" : "sm90_fp8_";
-  if (product.w.is_sparse()) name += "sparse_";
-  if (product.x.is_sparse()) name += "sparse_act_";
-  name += name_of(choice);
-  if (choice.shape().promotion(math_of(product.accumulation)) == Promotion::kNever) name += "_fast";
-  return product.hidden.form == Hidden::Form::kNone ? name : name + "_srelu";
-}
-
-QuantizerHints fp8_quantizer_hints(const Gpu& gpu, const Fp8Product& product) {
-  const Choice choice = choice_for(gpu, product);
+QuantizerHints quantizer_hints(const Gpu& gpu, const Choice& choice, const Gemm& gemm) {
   const TileShape tile = choice.shape();
   // With fewer CTAs, or nearly all SMs taken, their places matter less than an early start.
   const bool places_matter = 2 * choice.ctas() > gpu.sm_count && 8 * choice.ctas() < 7 * gpu.sm_count;
   const bool is_narrow = tile.tokens <= 64;
   // Such CTAs end so far apart that the first leave before the next kernel can keep their SMs.
-  const bool ends_raggedly = is_narrow && product.x.rows <= tile.tokens &&
-                             choice.schedule.longest_run() >= 32 && !product.w.is_sparse() &&
-                             !product.has_tiled_weights();
-  return {.first_weights = first_weights(choice, product),
+  const bool ends_raggedly = is_narrow && gemm.m() <= tile.tokens && choice.schedule.longest_run() >= 32 &&
+                             !gemm.w.format.is_sparse() && !gemm.has_tiled_fp6();
+  return {.tiled_order = gemm.has_tiled_fp6(),
+          .first_weights = first_weights(choice, gemm),
           .ctas = choice.ctas(),
-          .has_room =
-              tile.leaves_room(tile.promotion(math_of(product.accumulation)), product.has_tiled_weights()),
+          .has_room = tile.leaves_room(tile.promotion(math_of(gemm.accumulation)), gemm.has_tiled_fp6()),
           .keeps_idle_sms = is_narrow,
           .holds_product_back = places_matter && ends_raggedly};
 }
 
-void fp8_product(const Gpu& gpu, cudaStream_t stream, const Fp8Product& product, std::byte* workspace) {
-  const Choice choice = choice_for(gpu, product);
-  const Fp8Product seen = oriented(product);
+KernelPlan plan(const Context& /*context*/, const Gemm& gemm) {
+  const Gpu gpu = current_gpu();
+  const Choice choice = choose(problem_of(gemm), gpu.sm_count);
+  return {.workspace_bytes =
+              choice.scratch_bytes() + as_tma(a_of(gemm)).copy_bytes() + tma_b_of(gemm).copy_bytes(),
+          .quantizer =
+              gemm.x.form == Input::Form::kQuantize ? quantizer_hints(gpu, choice, gemm) : QuantizerHints{},
+          .config = choice};
+}
+
+std::string name(const Gemm& gemm, const KernelPlan& plan) {
+  const auto& choice = std::get<Choice>(plan.config);
+  if (gemm.x.form == Input::Form::kFloats) return "sm90_wgmma_" + name_of(choice);
+  std::string name = gemm.has_tiled_fp6() ? "sm90_fp6a8_" : "sm90_fp8_";
+  if (a_of(gemm).format.is_sparse()) name += is_swapped(gemm) ? "sparse_act_" : "sparse_";
+  name += name_of(choice);
+  if (choice.shape().promotion(math_of(gemm.accumulation)) == Promotion::kNever) name += "_fast";
+  return gemm.epilogue.activation == Activation::kNone ? name : name + "_srelu";
+}
+
+Scratch scratch_at(std::byte* workspace) {
+  // Nonces are odd, so never the zero of an erased one.
+  static std::atomic<std::uint64_t> next_nonce = [] {
+    std::random_device entropy;
+    return std::uniform_int_distribution<std::uint64_t>()(entropy) | 1;
+  }();
+  return {.slots = workspace, .nonce = next_nonce.fetch_add(2, std::memory_order_relaxed)};
+}
+
+void run(const Context& context, const Gemm& gemm, const KernelPlan& plan, std::byte* workspace) {
+  const auto& choice = std::get<Choice>(plan.config);
+  const TmaMatrix b = tma_b_of(gemm);
   std::byte* const copies = workspace + choice.scratch_bytes();
-  const Fp8Call call{.gpu = gpu,
-                     .stream = stream,
-                     .choice = choice,
-                     .product = seen,
-                     .x = as_tma(seen.x).aligned(stream, copies),
-                     .w = as_tma(seen.w).aligned(stream, copies + as_tma(seen.x).copy_bytes()),
-                     .scratch = scratch_at(workspace)};
-  if (product.hidden.form != Hidden::Form::kNone) {
-    (product.w.is_sparse() ? launch_fp8<SparseE4M3, E4M3, Output::kHidden>
-                           : launch_fp8<E4M3, E4M3, Output::kHidden>)(call);
-  } else if (product.has_tiled_weights()) {
-    launch_fp8<TiledE3M2, E4M3, Output::kPlain>(call);
-  } else if (product.x.is_sparse()) {
-    launch_fp8<SparseE4M3, E4M3, Output::kSwapped>(call);
-  } else if (product.w.is_sparse()) {
-    (product.x.format == kFp8E4M3 ? launch_fp8<SparseE4M3, E4M3, Output::kPlain>
-                                  : launch_fp8<SparseE4M3, E5M2, Output::kPlain>)(call);
+  const Launch launch{.gpu = current_gpu(),
+                      .stream = stream_of(context),
+                      .choice = choice,
+                      .gemm = gemm,
+                      .a = as_tma(a_of(gemm)).aligned(stream_of(context), copies + b.copy_bytes()),
+                      .b = b.aligned(stream_of(context), copies),
+                      .scratch = scratch_at(workspace)};
+  if (gemm.x.form == Input::Form::kFloats) {
+    visit_placed_decoder(gemm.w.format, gemm.w.layout,
+                         [&]<class Decoder>(Decoder) { launch_weight_only<Decoder>(launch); });
   } else {
-    launch_fp8<E4M3, E4M3, Output::kPlain>(call);
+    instance_for(gemm)->launch(launch);
   }
 }
+
+bool supports_weight_only(const Context& /*context*/, const Gemm& gemm) {
+  const DType dtype = gemm.x.values.dtype;
+  const Layout layout = dtype == DType::kFloat16 ? Layout::kCudaTilesF16 : Layout::kCudaTilesBF16;
+  return gemm.x.form == Input::Form::kFloats && dtype != DType::kFloat32 && gemm.w.layout == layout &&
+         gemm.w.k > 0 && gemm.epilogue.activation == Activation::kNone && runs_hopper_kernels(current_gpu());
+}
+
+bool supports_fp8(const Context& /*context*/, const Gemm& gemm) {
+  return gemm.is_fp8() && gemm.w.k > 0 && gemm.epilogue.bias_dtype != DType::kFloat32 &&
+         instance_for(gemm) != nullptr && runs_hopper_kernels(current_gpu());
+}
+
+}  // namespace
+
+constexpr Kernel kWeightOnlyKernel{
+    .device = Device::kCuda, .supports = supports_weight_only, .plan = plan, .name = name, .run = run};
+
+constexpr Kernel kFp8Kernel{
+    .device = Device::kCuda,
+    .supports = supports_fp8,
+    .plan = plan,
+    .name = name,
+    .run = run,
+    .applies_activation = true,
+    .wants_compressed_input =
+        [](const Gemm& gemm) { return multiplies_sparse_tokens(gemm.m(), gemm.accumulation); },
+};
 
 }  // namespace hemibit::cuda::sm90

@@ -1,38 +1,52 @@
-// One launch of the FP8 GEMM.
+// One launch of a Hopper GEMM, as kernels.cpp hands it to the translation unit that has its kernel.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "formats/dtypes.hpp"
 #include "gemm/gemm.hpp"
 #include "gemm/sm90/tensor_map.hpp"
 #include "gemm/sm90/tuning/tile_choice.hpp"
+#include "runtime/cuda/device.hpp"
 
 namespace hemibit::cuda::sm90 {
 
-/// Beside E4M3, what the codes of wgmma's A operand can be.
+/// What wgmma's FP8 operands can be, beside E4M3 and E5M2.
 struct TiledE3M2 {};
 struct SparseE4M3 {};
 
-/// Which epilogue a kernel has.
-enum class Output : std::uint8_t {
-  kPlain,
-  kHidden,   ///< the first GEMM of the feed-forward block
-  kSwapped,  ///< x is sparse, so it is the A operand: the call has x and w exchanged
+enum class EpilogueKind : std::uint8_t {
+  kScaled,
+  kSquaredRelu,
+  kSwapped,  ///< for a sparse input, which must be wgmma's A operand
 };
 
-struct Fp8Call {
+struct Launch {
   Gpu gpu;
   cudaStream_t stream;
-  Choice choice;
-  Fp8Product product;
-  TmaMatrix x;  ///< the GEMM's operands, aligned for TMA
-  TmaMatrix w;
+  const Choice& choice;
+  const Gemm& gemm;
+  TmaMatrix a;  ///< wgmma's A operand: the weights, unless the input is sparse. Tiled weights do not use it
+  TmaMatrix b;
   Scratch scratch;
 };
 
-/// Defined in fp8_sm90.cu, which is compiled once for each combination.
-template <class WeightCode, class TokenCode, Output kOutput>
-void launch_fp8(const Fp8Call& call);
+// weight_only.cu and fp8.cu are compiled once for each entry of formats/instances.hpp.
+
+template <class Decoder>
+void launch_weight_only(const Launch& launch);
+
+template <class A, class B, EpilogueKind kEpilogue>
+void launch_fp8(const Launch& launch);
+
+/// Calls `body.template operator()<kTile>()` with the chosen tile.
+template <std::size_t kIndex = 0, class Body>
+void visit_tile(const Choice& choice, Body body) {
+  if constexpr (kIndex < kTiles.size()) {
+    if (choice.tile == kIndex) return body.template operator()<kTiles[kIndex]>();
+    visit_tile<kIndex + 1>(choice, body);
+  }
+}
 
 }  // namespace hemibit::cuda::sm90

@@ -1,10 +1,9 @@
 // The 2:4 codecs of formats/sparse_codecs.hpp, divided among threads by rows.
-#include "quantize/cpu/sparse.hpp"
-
 #include <algorithm>
 #include <cstdint>
 
 #include "formats/sparse_codecs.hpp"
+#include "quantize/backend.hpp"
 #include "runtime/cpu/parallel.hpp"
 
 namespace hemibit::cpu {

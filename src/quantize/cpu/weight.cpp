@@ -7,9 +7,8 @@
 #include "formats/panels.hpp"
 #include "formats/scaled_rows.hpp"
 #include "quantize/backend.hpp"
-#include "quantize/cpu/sparse.hpp"
+#include "quantize/cpu/kernels.hpp"
 #include "runtime/cpu/parallel.hpp"
-#include "runtime/cpu/targets.hpp"
 #include "runtime/cpu/views.hpp"
 
 namespace hemibit::cpu {
@@ -77,18 +76,14 @@ void panels_to_rows(const Context& context, const Weight& from, std::uint8_t* co
   for_each_segment(context, 0, from.n, from.k, [&](std::int64_t row, std::int64_t col, std::int64_t cols) {
     std::uint8_t* const target = codes + (row * row_bytes(from.format, from.k)) + row_bytes(from.format, col);
     std::memcpy(target, read_segment(from, row, col, cols).data(), row_bytes(from.format, cols));
-    if (is_sparse(from.format)) define_nibbles(target, row_bytes(from.format, cols));  // of a zeroed weight
+    if (from.format.is_sparse()) define_nibbles(target, row_bytes(from.format, cols));  // of a zeroed weight
   });
 }
 
 }  // namespace
 
-std::int64_t panel_bytes(Format format, std::int64_t n, std::int64_t k) {
-  return count_panels(n) * count_blocks(k) * block_bytes(stored_bits(format));
-}
-
 void encode(const Context& context, Format format, ConstMatrix x, std::uint8_t* codes) {
-  const RowKernels kernels = active_target().row_kernels();
+  const RowKernels kernels = active_row_kernels();
   // Long rows are cut, so that a flattened tensor uses every thread too.
   const std::int64_t pieces = ceil_div(x.cols, kElementsPerThread);
   for_each_item(context, x.rows * pieces, std::min(x.cols, kElementsPerThread), [&](std::int64_t item) {
@@ -101,7 +96,7 @@ void encode(const Context& context, Format format, ConstMatrix x, std::uint8_t* 
 
 void decode(const Context& context, Format format, const std::uint8_t* codes, std::int64_t count,
             float* values) {
-  const RowKernels kernels = active_target().row_kernels();
+  const RowKernels kernels = active_row_kernels();
   const std::int64_t threads = useful_threads(context, count, kElementsPerThread);
   for_shares(context, threads, count, [&](std::int64_t begin, std::int64_t end) {
     kernels.decode(format, codes + begin, end - begin, values + begin);
@@ -110,11 +105,11 @@ void decode(const Context& context, Format format, const std::uint8_t* codes, st
 
 void quantize(const Context& context, Format format, ConstMatrix w, Layout layout, std::uint8_t* codes,
               float* scale, RowError* errors) {
-  if (is_sparse(format)) {
+  if (format.is_sparse()) {
     quantize_sparse(context, w, codes, scale, errors);
     return;
   }
-  const RowKernels kernels = active_target().row_kernels();
+  const RowKernels kernels = active_row_kernels();
   const int width = code_width(format, layout);
   if (w.cols == 0) w.stride = 0;  // the data may be null, and must not be offset
   for_each_item(context, w.rows, w.cols, [&](std::int64_t row) {
@@ -131,7 +126,7 @@ void rows_to_panels(const Context& context, const Weight& from, std::int64_t str
     if (row < from.n) {
       const std::int64_t bytes = row_bytes(from.format, cols);
       std::memcpy(segment.data(), from.codes + (row * stride) + row_bytes(bits, col), bytes);
-      if (is_sparse(from.format)) {
+      if (from.format.is_sparse()) {
         define_nibbles(segment.data(), bytes);
       } else {
         // Stray bits after a row's last code would become weights in the padding.
@@ -158,10 +153,10 @@ void repack(const Context& context, const Weight& from, Layout to, std::uint8_t*
 
 void dequantize(const Context& context, const Weight& weight, Matrix out, std::int64_t first_row) {
   static_assert(kRowAlignment % kPanelRows == 0, "first_row must start a panel");
-  const RowKernels kernels = active_target().row_kernels();
+  const RowKernels kernels = active_row_kernels();
   const int width = code_width(weight.format, weight.layout);
   const std::int64_t pitch = row_pitch(weight.format, weight.layout, weight.k);
-  const bool expands = is_sparse(weight.format) && weight.layout != Layout::kBytes;
+  const bool expands = weight.format.is_sparse() && weight.layout != Layout::kBytes;
   const auto write = [&](const std::uint8_t* codes, std::int64_t row, std::int64_t col, std::int64_t cols) {
     kernels.dequantize(weight.format, expands ? 8 : width,
                        expands ? expand_segment(codes, cols).data() : codes, cols, weight.scale[row],

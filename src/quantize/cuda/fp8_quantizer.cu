@@ -10,7 +10,7 @@
 
 #include "formats/fp8_order.hpp"
 #include "formats/scaled_rows.hpp"
-#include "gemm/gemm.hpp"
+#include "quantize/cuda/fp8_quantizer.hpp"
 #include "runtime/cuda/dependent_launch.cuh"
 
 namespace hemibit::cuda {
@@ -273,12 +273,12 @@ void launch_quantizer(const Context& context, Job job, const QuantizerHints& hin
 }  // namespace
 
 void quantize_fp8(const Context& context, Format format, ConstMatrix x, std::uint8_t* codes,
-                  std::int64_t stride, float* scale, bool tiled_order, const QuantizerHints& hints) {
+                  std::int64_t stride, float* scale, const QuantizerHints& hints) {
   const Job job{.x = x,
                 .codes = codes,
                 .stride = stride,
                 .scale = scale,
-                .tiled_order = tiled_order,
+                .tiled_order = hints.tiled_order,
                 .holds_product_back = hints.holds_product_back,
                 .next = hints.first_weights};
   const bool whole = x.cols % kChunk == 0 &&

@@ -5,10 +5,8 @@
 #include <cstdint>
 
 #include "formats/sparse_codecs.hpp"
-#include "gemm/gemm.hpp"
-#include "gemm/sm80/limits.hpp"
-#include "quantize/cuda/backend.hpp"
-#include "quantize/cuda/sparse.hpp"
+#include "quantize/backend.hpp"
+#include "quantize/cuda/fp8_quantizer.hpp"
 #include "runtime/cuda/launch.cuh"
 
 namespace hemibit::cuda {
@@ -61,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
     const float scale = shared_scale;
     RowError error{};
     for (std::int64_t col = threadIdx.x * kCodesPerOctet; col < w.cols; col += kThreads * kCodesPerOctet) {
-      if (is_sparse(format)) {
+      if (format.is_sparse()) {
         write_octet(codes + row * row_bytes(format, w.cols) + col / kOctetCols * kOctetBytes,
                     quantize_octet<T>(w, row, col, scale, error));
         continue;
@@ -83,20 +81,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class T>
-__global__ void dequantize_rows_kernel(Weight weight, Matrix out, std::int64_t first_row) {
-  const Minifloat codec = codec_of(weight.format);
-  const int width = code_width(weight.format, weight.layout);
-  for (std::int64_t i = first_element(); i < out.rows * out.cols; i += element_step()) {
-    const std::int64_t row = i / out.cols;
-    const std::int64_t col = i % out.cols;
-    const std::uint32_t code = load_code(
-        weight.codes + (first_row + row) * row_pitch(weight.format, weight.layout, weight.k), width, col);
-    static_cast<T*>(out.data)[row * out.stride + col] =
-        scaled<T>(codec.decode_any(code), weight.scale[first_row + row]);
-  }
-}
-
 }  // namespace
 
 void encode(const Context& context, Format format, ConstMatrix x, std::uint8_t* codes) {
@@ -112,18 +96,11 @@ void decode(const Context& context, Format format, const std::uint8_t* codes, st
 
 void quantize(const Context& context, Format format, ConstMatrix w, Layout layout, std::uint8_t* codes,
               float* scale, RowError* errors) {
-  if (format.family == Family::kFp8 && errors == nullptr)
-    return quantize_fp8(context, format, w, codes, w.cols, scale, false);
+  if (is_ocp_fp8(format) && !format.is_sparse() && errors == nullptr)
+    return quantize_fp8(context, format, w, codes, w.cols, scale);
   visit(w.dtype, [&]<class T>(T) {
     launch(context, quantize_kernel<T>, w.rows, kThreads, format, w, code_width(format, layout), codes, scale,
            errors);
-  });
-}
-
-void dequantize_rows(const Context& context, const Weight& weight, Matrix out, std::int64_t first_row) {
-  visit(out.dtype, [&]<class T>(T) {
-    launch(context, dequantize_rows_kernel<T>, blocks_for(out.rows * out.cols), kThreads, weight, out,
-           first_row);
   });
 }
 

@@ -2,28 +2,13 @@
 #include <cstdint>
 
 #include "formats/sparse_codecs.hpp"
-#include "quantize/cuda/sparse.hpp"
+#include "quantize/backend.hpp"
 #include "runtime/cuda/launch.cuh"
 
 namespace hemibit::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-
-template <class Body>
-__global__ void piece_kernel(Body body, std::int64_t rows, std::int64_t pieces) {
-  for (std::int64_t i = first_element(); i < rows * pieces; i += element_step()) body(i / pieces, i % pieces);
-}
-
-/// Runs `body(row, i)` for each piece of `width` columns in a matrix.
-template <class Body>
-void for_each_piece(const Context& context, std::int64_t rows, std::int64_t cols, std::int64_t width,
-                    Body body) {
-  const std::int64_t pieces = ceil_div(cols, width);
-  if (rows * pieces == 0) return;
-  launch(context, piece_kernel<Body>, ceil_div<std::int64_t>(rows * pieces, kThreads), kThreads, body, rows,
-         pieces);
-}
 
 struct OctetToResident {
   Weight from;

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "formats/sparse_codecs.hpp"
-#include "quantize/cuda/sparse.hpp"
+#include "quantize/backend.hpp"
 #include "runtime/cuda/launch.cuh"
 
 namespace hemibit::cuda {

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "formats/sparse_codecs.hpp"
-#include "quantize/cuda/sparse.hpp"
+#include "quantize/backend.hpp"
 #include "runtime/cuda/dependent_launch.cuh"
 #include "runtime/cuda/launch.cuh"
 

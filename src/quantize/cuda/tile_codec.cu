@@ -4,7 +4,7 @@
 #include "formats/fragments.cuh"
 #include "formats/scaled_rows.hpp"
 #include "formats/tile_decoders.hpp"
-#include "gemm/sm80/limits.hpp"
+#include "quantize/backend.hpp"
 #include "runtime/cuda/launch.cuh"
 
 namespace hemibit::cuda {

@@ -22,7 +22,7 @@ bool has_f16c() {
   return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
 }
 
-/// Each test matches the flags in CMakeLists.txt. The builtin also checks that the system saves the
+/// Each test matches the flags in CpuKernels.cmake. The builtin also checks that the system saves the
 /// registers.
 CpuKernels detect() {
   __builtin_cpu_init();
@@ -44,20 +44,6 @@ CpuKernels best_cpu_kernels() {
   return best;
 }
 
-cpu::Target cpu::active_target() {
-#ifdef HEMIBIT_CPU_X86
-  switch (std::min(best_cpu_kernels(), kernel_limits().cpu)) {
-    case CpuKernels::kAvx512Bf16:
-      return {avx512::row_kernels, avx512bf16::linear_kernels, avx512::table_kernels};
-    case CpuKernels::kAvx512:
-      return {avx512::row_kernels, avx512::linear_kernels, avx512::table_kernels};
-    case CpuKernels::kAvx2:
-      return {avx2::row_kernels, avx2::linear_kernels, avx2::table_kernels};
-    case CpuKernels::kPortable:
-      break;
-  }
-#endif
-  return {portable::row_kernels, portable::linear_kernels, portable::table_kernels};
-}
+CpuKernels cpu::active_target() { return std::min(best_cpu_kernels(), kernel_limits().cpu); }
 
 }  // namespace hemibit

@@ -1,8 +1,8 @@
 // Vectors of the width that this target has, and its multiply-add.
 //
-// This folder is compiled once per target. The linker keeps one copy of each inline function, and might keep
-// one that the processor cannot run. So everything here is in the target's own namespace, and calls only
-// that, the always-inlined src/formats and the C library: no std::min, no std::array.
+// Each simd/ folder is compiled once per target. The linker keeps one copy of each inline function, and might
+// keep one that the processor cannot run. So everything there is in the target's own namespace, and calls
+// only that, the always-inlined src/formats and the C library: no std::min, no std::array.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +31,7 @@ inline constexpr int kVectorBytes = 16;
 inline constexpr int kVectorRegisters = 16;
 #endif
 
-inline constexpr std::int64_t kLanes = kVectorBytes / kLaneBytes;
+inline constexpr std::int64_t kLanes = kVectorBytes / sizeof(float);
 
 using Floats [[gnu::vector_size(kVectorBytes)]] = float;
 using Operands [[gnu::vector_size(kVectorBytes)]] = Operand;
@@ -76,18 +76,6 @@ HEMIBIT_HD void prefetch(const void* base, std::int64_t offset, std::int64_t byt
     line += kCacheLineBytes;
   } while (line < bytes);
 }
-
-#ifdef __AVX512BF16__
-/// An operand is two bfloat16, which hold every code exactly, so one step takes a pair of columns. Products
-/// are exact and sums are float32; the instruction takes subnormals (below 1.2e-38) for zero.
-inline constexpr int kStepsPerPair = 1;
-#else
-/// An operand is one float32.
-inline constexpr int kStepsPerPair = 2;
-#endif
-
-inline constexpr std::int64_t kStepsPerBlock = kBlockPairs * kStepsPerPair;
-inline constexpr std::int64_t kBlocksPerSlab = kSlabSteps / kStepsPerBlock;
 
 HEMIBIT_HD Floats multiply_add(Operands w, Operands x, Floats sum) {
 #ifdef __AVX512BF16__

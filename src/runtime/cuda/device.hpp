@@ -27,9 +27,6 @@ Gpu current_gpu();
 /// Whether this GPU gets the tuned kernels, under the present limits.
 bool runs_hopper_kernels(const Gpu& gpu);
 
-/// The parts of a workspace start at multiples of this.
-inline constexpr std::int64_t kWorkspaceAlignment = 256;
-
 /// The dynamic shared memory that a block can have without asking: 48 KiB, less room for its static part.
 inline constexpr int kMaxPlainSharedBytes = 47 << 10;
 

@@ -31,6 +31,22 @@ void launch(const Context& context, void (*kernel)(Params...), std::int64_t bloc
 __device__ inline std::int64_t first_element() { return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ inline std::int64_t element_step() { return std::int64_t{gridDim.x} * blockDim.x; }
 
+template <class Body>
+__global__ void piece_kernel(Body body, std::int64_t rows, std::int64_t pieces) {
+  for (std::int64_t i = first_element(); i < rows * pieces; i += element_step()) body(i / pieces, i % pieces);
+}
+
+/// Runs `body(row, i)` for each piece of `width` columns in a matrix.
+template <class Body>
+void for_each_piece(const Context& context, std::int64_t rows, std::int64_t cols, std::int64_t width,
+                    Body body) {
+  constexpr int kThreads = 256;
+  const std::int64_t pieces = ceil_div(cols, width);
+  if (rows * pieces == 0) return;
+  launch(context, piece_kernel<Body>, ceil_div<std::int64_t>(rows * pieces, kThreads), kThreads, body, rows,
+         pieces);
+}
+
 /// `visit` of formats/dtypes.hpp, within a kernel.
 template <class Body>
 __device__ __forceinline__ void visit_on_device(DType dtype, Body body) {

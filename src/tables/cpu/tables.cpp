@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "runtime/cpu/parallel.hpp"
-#include "runtime/cpu/targets.hpp"
 #include "tables/backend.hpp"
+#include "tables/cpu/kernels.hpp"
 #include "tables/row_codecs.hpp"
 
 namespace hemibit::cpu {
@@ -18,7 +18,7 @@ constexpr std::int64_t kRowCost = 16;
 /// Quantizing an element costs about as much as decoding this many.
 constexpr std::int64_t kQuantizeCost = 2;
 
-TableKernels kernels() { return active_target().table_kernels(); }
+TableKernels kernels() { return HEMIBIT_ON_ACTIVE_TARGET(table_kernels()); }
 
 /// Decoding waits for its stores, so wide vectors gain it little, and the processors that have AVX-512
 /// without bfloat16 (Skylake to Ice Lake) take microseconds to wake them. A limit of kAvx512 insists on them.

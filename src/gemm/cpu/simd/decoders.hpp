@@ -12,9 +12,22 @@
 #include "formats/minifloat.hpp"
 #include "formats/panels.hpp"
 #include "formats/sparse.hpp"
+#include "gemm/cpu/kernels.hpp"
 #include "runtime/cpu/vectors.hpp"
 
 namespace hemibit::cpu::HEMIBIT_CPU_TARGET {
+
+#ifdef __AVX512BF16__
+/// An operand is two bfloat16, which hold every code exactly, so one step takes a pair of columns. Products
+/// are exact and sums are float32; the instruction takes subnormals (below 1.2e-38) for zero.
+inline constexpr int kStepsPerPair = 1;
+#else
+/// An operand is one float32.
+inline constexpr int kStepsPerPair = 2;
+#endif
+
+inline constexpr std::int64_t kStepsPerBlock = kBlockPairs * kStepsPerPair;
+inline constexpr std::int64_t kBlocksPerSlab = kSlabSteps / kStepsPerBlock;
 
 inline constexpr int kWordBits = 16;
 inline constexpr std::uint16_t kSignBit = 0x8000;

@@ -8,7 +8,6 @@
 #include "formats/dtypes.hpp"
 #include "formats/panels.hpp"
 #include "gemm/cpu/simd/decoders.hpp"
-#include "runtime/cpu/targets.hpp"
 #include "runtime/cpu/vectors.hpp"
 
 namespace hemibit::cpu::HEMIBIT_CPU_TARGET {
@@ -59,8 +58,8 @@ HEMIBIT_HD void pack_row(const Pass& pass, std::int64_t token, const void* row, 
   }
 }
 
-void pack(const Pass& pass, std::int64_t token, const void* row) {
-  visit(pass.y.dtype, [&]<class T>(T) { pack_row<T>(pass, token, row, [](T x) { return widen(x); }); });
+void pack(const Pass& pass, std::int64_t token, DType dtype, const void* row) {
+  visit(dtype, [&]<class T>(T) { pack_row<T>(pass, token, row, [](T x) { return widen(x); }); });
 }
 
 void pack_codes(const Pass& pass, std::int64_t token, Format format, const std::uint8_t* codes) {
@@ -279,7 +278,7 @@ template <template <int, bool> class Decoder, int kMinBits = 3>
 LinearKernels kernels_for(Format format) {
   if constexpr (kMinBits < 8) {
     if (codec_of(format).bits() > kMinBits) return kernels_for<Decoder, kMinBits + 1>(format);
-  } else if (format.family == Family::kFp8Sparse) {
+  } else if (format.is_sparse()) {
     return kernels_with<Decoder<8, true>>();
   }
   return kernels_with<Decoder<kMinBits, false>>();

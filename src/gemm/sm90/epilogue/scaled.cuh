@@ -11,7 +11,9 @@
 #include "formats/dtypes.hpp"
 #include "formats/fragments.cuh"
 #include "formats/tiles.hpp"
-#include "gemm/sm90/gemm_kernel.cuh"
+#include "gemm/sm90/ptx.cuh"
+#include "gemm/sm90/tile.hpp"
+#include "runtime/cuda/device.hpp"
 
 namespace hemibit::cuda::sm90 {
 

@@ -5,10 +5,10 @@
 #include <cstdint>
 
 #include "gemm/sm90/epilogue/scaled.cuh"
-#include "gemm/sm90/gemm_kernel.cuh"
 #include "gemm/sm90/mainloop/fp8_accumulation.cuh"
 #include "gemm/sm90/mainloop/fp8_weights.cuh"
 #include "gemm/sm90/mainloop/operands.cuh"
+#include "gemm/sm90/mainloop/pipeline.cuh"
 #include "gemm/sm90/ptx.cuh"
 
 namespace hemibit::cuda::sm90 {

@@ -7,9 +7,10 @@
 
 #include "formats/sparse.hpp"
 #include "formats/tiles.hpp"
-#include "gemm/sm90/gemm_kernel.cuh"
 #include "gemm/sm90/ptx.cuh"
+#include "gemm/sm90/scheduler/schedule.hpp"
 #include "gemm/sm90/tensor_map.hpp"
+#include "gemm/sm90/tile.hpp"
 
 namespace hemibit::cuda::sm90 {
 

@@ -5,8 +5,8 @@
 
 #include "formats/fragments.cuh"
 #include "formats/tiles.hpp"
-#include "gemm/sm90/gemm_kernel.cuh"
 #include "gemm/sm90/mainloop/operands.cuh"
+#include "gemm/sm90/mainloop/pipeline.cuh"
 #include "gemm/sm90/ptx.cuh"
 
 namespace hemibit::cuda::sm90 {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "base/bits.hpp"
@@ -36,10 +37,6 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
   const auto token_tiles = ceil_div<std::int64_t>(problem.m, tile.tokens);
   const int capacity = sm_count / tile.cluster;
   if (row_tiles * token_tiles > kMaxCount || capacity == 0) return;
-  // Multicast holds the accurate loop up, and repays that only by the power that it saves in a long GEMM.
-  if (tile.cluster > 1 && problem.math == Math::kAccurateFp8 &&
-      row_tiles * token_tiles <= std::int64_t{3} * capacity)
-    return;
 
   // A wave reads the fewest bytes if it has about as many of tokens as of weights.
   const int raster_group = problem.math == Math::k16Bit ? 4 : 8;
@@ -84,22 +81,45 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
   }
 }
 
+bool is_worth_weighing(const Problem& problem, int sm_count, const Choice& choice) {
+  // Multicast slows the accurate mainloop, and repays that only through the power that it saves in a long
+  // GEMM.
+  const int cluster = choice.shape().cluster;
+  return cluster == 1 || problem.math != Math::kAccurateFp8 ||
+         std::int64_t{choice.schedule.tiles()} * choice.schedule.worker_width >
+             std::int64_t{3} * (sm_count / cluster);
+}
+
+/// Appends the schedules of one tile shape that `is_wanted` accepts.
+template <class IsWanted>
+void add_candidates(const Problem& problem, int sm_count, int tile, IsWanted is_wanted,
+                    std::vector<Candidate>& candidates) {
+  if (!is_compiled(kTiles[tile], problem.math, problem.bits, problem.sparse)) return;
+  for_each_schedule(problem, kTiles[tile], sm_count, [&](const Schedule& schedule) {
+    const Choice choice{.tile = tile, .schedule = schedule};
+    if (is_wanted(choice)) candidates.push_back({choice, estimated_microseconds(problem, sm_count, choice)});
+  });
+}
+
 }  // namespace
 
-// A cluster lies within a group of up to 18 SMs, and each group has an even number.
+std::string name_of(const Choice& choice) {
+  const TileShape tile = choice.shape();
+  return std::to_string(kCtaRows) + "x" + std::to_string(tile.tokens) +
+         (tile.cluster > 1 ? "_multicast" : "") + (choice.schedule.split_tiles > 0 ? "_splitk" : "") +
+         (choice.schedule.cluster_splits > 1 ? "_cluster" : "") +
+         (choice.schedule.has_helpers() ? "_helped" : "");
+}
+
+// A cluster lies within one GPC, which has an even number of SMs, and at most 18.
 int sms_for_clusters(int sm_count, int size) { return sm_count - (ceil_div(sm_count, 18) * (size - 2)); }
 
 std::vector<Candidate> candidates_for(const Problem& problem, int sm_count) {
   std::vector<Candidate> candidates;
-  for (int index = 0; index < std::ssize(kTiles); ++index) {
-    const TileShape tile = kTiles[index];
-    if (!is_compiled(tile, problem.math, problem.bits, problem.sparse)) continue;
-    if (!candidates.empty() && tile.tokens > 3 * problem.m) continue;  // a narrower one has room
-    for_each_schedule(problem, tile, sm_count, [&](const Schedule& schedule) {
-      const Choice choice{.tile = index, .schedule = schedule};
-      candidates.push_back(
-          {.choice = choice, .microseconds = estimated_microseconds(problem, sm_count, choice)});
-    });
+  const auto is_wanted = [&](const Choice& choice) { return is_worth_weighing(problem, sm_count, choice); };
+  for (int tile = 0; tile < std::ssize(kTiles); ++tile) {
+    const bool is_far_too_wide = !candidates.empty() && kTiles[tile].tokens > 3 * problem.m;
+    if (!is_far_too_wide) add_candidates(problem, sm_count, tile, is_wanted, candidates);
   }
   return candidates;
 }
@@ -108,6 +128,15 @@ Choice choose_tile(const Problem& problem, int sm_count) {
   const std::vector<Candidate> candidates = candidates_for(problem, sm_count);
   require(!candidates.empty(), "an output of [", problem.m, ", ", problem.n, "] is too large for one call");
   return std::ranges::min(candidates, {}, &Candidate::microseconds).choice;
+}
+
+Choice choose_named(const Problem& problem, int sm_count, const std::string& name) {
+  std::vector<Candidate> candidates;
+  const auto is_wanted = [&](const Choice& choice) { return name_of(choice) == name; };
+  for (int tile = 0; tile < std::ssize(kTiles); ++tile)
+    add_candidates(problem, sm_count, tile, is_wanted, candidates);
+  return candidates.empty() ? choose_tile(problem, sm_count)
+                            : std::ranges::min(candidates, {}, &Candidate::microseconds).choice;
 }
 
 }  // namespace hemibit::cuda::sm90

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "gemm/sm90/scheduler/schedule.hpp"
@@ -17,6 +18,13 @@ inline constexpr std::array<TileShape, 11> kTiles{
 constexpr Math math_of(Accumulation accumulation) {
   if (accumulation == Accumulation::kBatchInvariant) return Math::kInvariantFp8;
   return accumulation == Accumulation::kFast ? Math::kFastFp8 : Math::kAccurateFp8;
+}
+
+/// Whether sparse activations go to the sparse tensor cores. Up to 256 tokens the GEMM is bound by reading
+/// the weights, and sparsity gains nothing. A batch-invariant layer may not change its kernel with the
+/// tokens.
+constexpr bool multiplies_sparse_tokens(std::int64_t tokens, Accumulation accumulation) {
+  return tokens > 256 && accumulation != Accumulation::kBatchInvariant;
 }
 
 /// Which operand is 2:4, and so wgmma's A operand. For activations, a Problem has m and n exchanged.
@@ -58,6 +66,9 @@ struct Choice {
   }
 };
 
+/// "128x256_multicast_splitk", for example.
+std::string name_of(const Choice& choice);
+
 /// The SMs that clusters of this size are sure to fill.
 int sms_for_clusters(int sm_count, int size);
 
@@ -74,5 +85,9 @@ std::vector<Candidate> candidates_for(const Problem& problem, int sm_count);
 
 /// The first candidate with the least estimated time.
 Choice choose_tile(const Problem& problem, int sm_count);
+
+/// The best choice with this name, even one that is not worth weighing. If the problem allows none, the best
+/// of any name.
+Choice choose_named(const Problem& problem, int sm_count, const std::string& name);
 
 }  // namespace hemibit::cuda::sm90

@@ -5,7 +5,7 @@
 #include "formats/dtypes.hpp"
 #include "formats/minifloat.hpp"
 #include "formats/scaled_rows.hpp"
-#include "runtime/cpu/targets.hpp"
+#include "quantize/cpu/kernels.hpp"
 #include "runtime/cpu/vectors.hpp"
 
 namespace hemibit::cpu::HEMIBIT_CPU_TARGET {

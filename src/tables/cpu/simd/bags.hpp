@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "runtime/cpu/targets.hpp"
+#include "tables/cpu/kernels.hpp"
 
 namespace hemibit::cpu::HEMIBIT_CPU_TARGET {
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "runtime/cpu/targets.hpp"
+#include "tables/cpu/kernels.hpp"
 #include "tables/cpu/simd/avx2.hpp"
 #include "tables/cpu/simd/bags.hpp"
 #include "tables/cpu/simd/packed_row.hpp"

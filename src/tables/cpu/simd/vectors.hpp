@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "runtime/cpu/vectors.hpp"
+#include "tables/cpu/kernels.hpp"
 #include "tables/row_codecs.hpp"
 
 namespace hemibit::cpu::HEMIBIT_CPU_TARGET {

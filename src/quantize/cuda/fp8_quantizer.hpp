@@ -1,0 +1,41 @@
+// The one-pass FP8 quantizer, and what it can be told about the GEMM that follows it.
+#pragma once
+
+#include <cstdint>
+
+#include "hemibit/format.hpp"
+
+namespace hemibit::cuda {
+
+inline constexpr int kCacheLineBytes = 128;
+
+/// The weights that a product reads first: `lines` cache lines at each of `runs` places in each row. A
+/// product with a wide tile starts late or asks for few, so its quantizer asks L2 for them.
+struct FirstWeights {
+  const std::uint8_t* data = nullptr;
+  std::int64_t row_pitch = 0;
+  std::int64_t run_pitch = 0;
+  int rows = 0;
+  int runs = 0;
+  int lines = 0;
+};
+
+/// What a quantizer knows of the Hopper product that follows it. It takes the one before it to be alike.
+struct QuantizerHints {
+  bool tiled_order = false;  ///< write the columns in the order of formats/fp8_order.hpp
+  FirstWeights first_weights = {};
+  int ctas = 0;           ///< or 0 without such a product
+  bool has_room = false;  ///< for a block on the SM of a CTA
+
+  // Neighbouring SMs share their way to memory, and a product that takes the SMs as they fall idle can crowd
+  // onto some of them. There are two remedies.
+  bool keeps_idle_sms = false;      ///< from the product, which then takes those of the one before it
+  bool holds_product_back = false;  ///< until the one before it has ended, and all SMs are alike
+};
+
+/// Quantizes each row of `x` in one pass. Rows of `codes` are `stride` bytes apart, and zero after x's
+/// columns. With `tiled_order`, `stride` is a multiple of 16.
+void quantize_fp8(const Context& context, Format format, ConstMatrix x, std::uint8_t* codes,
+                  std::int64_t stride, float* scale, const QuantizerHints& hints = {});
+
+}  // namespace hemibit::cuda
