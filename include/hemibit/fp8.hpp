@@ -1,5 +1,5 @@
-// The product of two FP8 matrices: y[m, n] = x[m, k] * w[n, k]^T * x.scale[m] * w.scale[n] + bias[n].
-// `quantize` and `dequantize` with an FP8 format and Layout::kBytes make and read such matrices.
+// The GEMM of two FP8 matrices: y[m, n] = x[m, k] * w[n, k]^T * x.scale[m] * w.scale[n] + bias[n]. `quantize`
+// and `dequantize` with an FP8 format and Layout::kBytes make and read such matrices.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,7 @@ struct Fp8Matrix {
   [[nodiscard]] constexpr bool is_sparse() const { return meta_stride != 0; }
 };
 
-/// How FP8 products are added up. FP8 tensor cores keep 13 bits of their running sum, and truncate.
+/// How an FP8 GEMM accumulates. FP8 tensor cores keep 13 bits of their running sum, and truncate the rest.
 enum class Accumulation : std::uint8_t {
   kAccurate,        ///< the tensor cores' sum moves to float32 every 128 or 256 columns
   kFast,            ///< it may stay in the tensor cores, which loses the small terms of a long one-sided sum

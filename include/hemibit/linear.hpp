@@ -11,14 +11,14 @@
 namespace hemibit {
 
 struct LinearOptions {
-  /// Quantize x with a scale for each token, and multiply in FP8. Of the weights with one scale a row,
-  /// kFp8E4M3 and kFp6 can, and kSparseFp8 must. Any weight with another scaling can.
+  /// Quantize x with a scale for each token, and multiply in FP8. kSparseFp8 weights need this. Other weights
+  /// with one scale a row allow it only if they are kFp8E4M3 or kFp6.
   bool fp8_activations = false;
-  /// Only FP8 products have a choice.
+  /// This matters only with FP8 activations.
   Accumulation accumulation = Accumulation::kAccurate;
   /// First apply squared ReLU to x and keep two in four, as `sparsify` does. For kFp8E4M3 weights.
   bool sparse_activations = false;
-  /// kSparseFp8 weights can meet kFp8E5M2 too.
+  /// It may be kFp8E5M2 if the weights are kSparseFp8.
   Format activation_format = kFp8E4M3;
 };
 

@@ -23,7 +23,7 @@ struct Layer {
 /// The scratch memory that `squared_relu_mlp` needs, the hidden values included. It reads no element.
 std::int64_t mlp_workspace(const Context& context, ConstMatrix x, const Layer& up, const Layer& down);
 
-/// The names of the two products' kernels, joined by " + ". It reads no element.
+/// The names of the two GEMMs' kernels, joined by " + ". It reads no element.
 std::string mlp_kernel(const Context& context, ConstMatrix x, const Layer& up, const Layer& down);
 
 /// The biases and `y` have x's dtype.

@@ -112,7 +112,7 @@ struct Estimate {
   double launch = 0;      ///< and the adding up of split sums
   double memory = 0;
   double compute = 0;
-  double bytes = 0;  ///< that the product reads and writes
+  double bytes = 0;  ///< that the GEMM reads and writes
   /// hemibit has no tuned kernel for this card or format, so the time is that of an ideal one.
   bool hardware_bound = false;
 

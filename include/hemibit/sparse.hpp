@@ -17,7 +17,7 @@ namespace hemibit {
 std::int64_t sparse_stride(std::int64_t cols);
 std::int64_t sparse_meta_bytes(std::int64_t rows, std::int64_t cols);
 
-/// A compressed matrix as `matmul` and `decompress` take it. At most one operand of a product may be sparse.
+/// A compressed matrix as `matmul` and `decompress` take it. At most one operand of a GEMM may be sparse.
 Fp8Matrix sparse_matrix(Format format, const std::uint8_t* values, const std::uint8_t* meta,
                         std::int64_t rows, std::int64_t cols, const float* scale = nullptr);
 

@@ -52,7 +52,7 @@ enum class Device : std::uint8_t { kCpu, kCuda };
 using ParallelFor =
     std::function<void(std::int64_t count, const std::function<void(std::int64_t, std::int64_t)>& body)>;
 
-/// sums[a.rows, b.rows] = a * b^T for a product that is too large for the portable GPU kernels to be quick.
+/// sums[a.rows, b.rows] = a * b^T, for a GEMM that is too large for the portable GPU kernels to be quick.
 struct DenseProduct {
   enum class Element : std::uint8_t { kFloat16, kE4M3, kE5M2 };
   struct Operand {
@@ -77,8 +77,8 @@ struct Context {
   ParallelFor parallel_for = nullptr;
   /// CPU: the number of threads behind `parallel_for`.
   int threads = 1;
-  /// CUDA: the caller's GEMM, cuBLASLt for example, on the same stream. Only FP8 products on GPUs other than
-  /// Hopper use it. FP8 operands come only on a card that has FP8, in sizes that cuBLASLt takes.
+  /// CUDA: the caller's GEMM, cuBLASLt for example, on the same stream. Only FP8 GEMMs that have no Hopper
+  /// kernel use it. It gets FP8 operands only on a card that has FP8, and in sizes that cuBLASLt takes.
   std::function<void(const DenseProduct&)> dense_product = nullptr;
 };
 

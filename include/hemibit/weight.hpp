@@ -38,8 +38,8 @@ struct Weight {
 /// The most rows or columns that a weight may have, and the most tokens in one call.
 inline constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
 
-/// The layout in which `linear` is fastest for such activations, which it may be told to quantize to FP8.
-/// For a format without fast kernels, that is kRows.
+/// The layout that `linear` needs for activations of this dtype, which it may be told to quantize to FP8. For
+/// a format without fast kernels, that is kRows.
 Layout resident_layout(Format format, Device device, DType activations, bool fp8_activations = false);
 
 /// The size of an [n, k] matrix's codes, padding included.
@@ -48,7 +48,7 @@ std::int64_t packed_bytes(Format format, Layout layout, std::int64_t n, std::int
 /// The number of scales of an [n, k] matrix.
 std::int64_t scale_count(Format format, std::int64_t n, std::int64_t k);
 
-/// What quantizing cost one row.
+/// The error that quantizing made in one row.
 struct RowError {
   double squared_error;  ///< the sum of (w - decode(code) * scale)^2
   double squared_norm;   ///< the sum of w^2
@@ -60,12 +60,11 @@ struct RowError {
 void quantize(const Context& context, Format format, ConstMatrix w, Layout layout, std::uint8_t* codes,
               float* scale, RowError* errors = nullptr);
 
-/// Writes the codes of `from` in another layout. One side is kRows, the other resident on this device.
-/// A format whose resident layout is kRows is copied. kSparseFp8 also goes from dense codes in kBytes to
-/// kRows, as `compress` would.
+/// Writes the codes of `from` in another layout. One side is kRows, and the other is resident on this device,
+/// which may be kRows too. kSparseFp8 also goes from dense codes in kBytes to kRows, as `compress` would.
 void repack(const Context& context, const Weight& from, Layout to, std::uint8_t* codes);
 
-/// Rows are dequantized from a multiple of this.
+/// The `first_row` of `dequantize` must be a multiple of this.
 inline constexpr std::int64_t kRowAlignment = 64;
 
 /// Writes out.rows rows of the weight, from `first_row` on, rounded to out's dtype and saturating.

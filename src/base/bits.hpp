@@ -77,7 +77,7 @@ HEMIBIT_HD void write_aligned(void* address, T value) {
 #endif
 }
 
-/// Byte i of the result is the one, of `low`'s four and then `high`'s, that nibble i of `selector` names.
+/// CUDA's __byte_perm: nibble i of `selector` picks byte i of the result from the eight of `low` and `high`.
 HEMIBIT_HD std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t selector) {
 #ifdef __CUDA_ARCH__
   return __byte_perm(low, high, selector);

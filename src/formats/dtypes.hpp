@@ -37,7 +37,7 @@ inline constexpr float kLargestFinite<Float16> = 0x1.FFCp15F;
 template <>
 inline constexpr float kLargestFinite<BFloat16> = 0x1.FEp127F;
 
-/// float16 as a minifloat whose top code is its infinity, so that saturating there is IEEE overflow.
+/// Describes float16 as a minifloat whose top code is infinity, so that saturating is IEEE overflow.
 HEMIBIT_HD constexpr Minifloat float16_codec() { return {5, Float16::kMantissaBits, Float16::kBias, 0x7C00}; }
 
 HEMIBIT_HD float widen(float value) { return value; }
@@ -61,8 +61,8 @@ HEMIBIT_HD T narrow(float value) {
 template <>
 HEMIBIT_HD Float16 narrow<Float16>(float value) {
 #ifdef __CUDA_ARCH__
-  // As half of a pair: when a lone conversion's low byte is stored, ptxas 13.0 stores its value as an
-  // integer.
+  // This converts a pair, to avoid a bug in ptxas 13.0: when the low byte of a single conversion's result is
+  // stored, it stores the value converted to an integer.
   return {static_cast<std::uint16_t>(
       __builtin_bit_cast(std::uint32_t, __half2_raw(__floats2half2_rn(value, 0))))};
 #else

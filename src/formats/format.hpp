@@ -11,14 +11,16 @@ namespace hemibit {
 /// Whether the element is OCP FP8, whose top codes are not finite.
 HEMIBIT_HD constexpr bool is_ocp_fp8(Format format) { return format.element().family == Family::kFp8; }
 
-/// Whether the format can use the packed layouts and the fast kernels. Any other format stays in
+/// Whether the format can use the device-specific layouts and the fast kernels. Any other format stays in
 /// Layout::kRows, and runs on the general kernels, which read it through formats/general_codec.hpp.
 HEMIBIT_HD constexpr bool is_row_scaled_minifloat(Format format) {
   return (format.family == Family::kFpx || is_ocp_fp8(format)) && format.scaling == Scaling{};
 }
 
 /// Whether the layout is private to one device's kernels.
-constexpr bool is_packed(Layout layout) { return layout != Layout::kBytes && layout != Layout::kRows; }
+constexpr bool is_device_specific(Layout layout) {
+  return layout != Layout::kBytes && layout != Layout::kRows;
+}
 
 HEMIBIT_HD constexpr bool is_row_major(Layout layout) {
   return layout == Layout::kBytes || layout == Layout::kRows || layout == Layout::kCudaRows;
@@ -38,7 +40,7 @@ void check_fp8(const char* name, Format format);
 /// The layout must be able to hold the format.
 void check_layout(Format format, Layout layout);
 
-/// A packed layout must belong to the context's device.
+/// A device-specific layout must belong to the context's device.
 void check_device(const Context& context, Layout layout);
 
 /// Checks the layout, its device, and the alignment of the codes.

@@ -1,8 +1,8 @@
 // e3m2 weights on the FP8 tensor cores, from the same tiles that serve float16.
 //
-// The high byte of a placed float16 is an e5m2 of the same value, so widening only regroups bytes. A thread
-// holds columns 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16, where an FP8 fragment has 4t .. 4t + 3. A sum does
-// not mind the order of its terms, so the tokens' columns are rearranged to match when they are quantized.
+// The high byte of a float16 is an e5m2 of the same value, so widening only regroups bytes. A thread holds
+// columns 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16, but an FP8 fragment has 4t .. 4t + 3. The order of a dot
+// product's terms does not matter, so the quantizer permutes the input's columns to match the weights.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@
 
 namespace hemibit {
 
-/// Of 16 columns, the one that a token keeps at `position` to meet such weights.
+/// Which of 16 columns the permuted input has at `position`.
 HEMIBIT_HD constexpr int tiled_column(int position) {
   return (position / 4 * 2) + (position % 2) + (position / 2 % 2 * 8);
 }

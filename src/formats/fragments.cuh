@@ -47,9 +47,9 @@ __device__ __forceinline__ std::uint32_t narrow_pair(float low, float high) {
   return pair;
 }
 
-/// Placed values as the tensor cores take them. Products of float16 fit float32 even when they are
-/// 2^kExponentOffset too small, so the accumulator makes up for that. Those of bfloat16 would underflow, and
-/// cannot wait.
+/// Turns packed words into the fragments that the tensor cores take. A decoded value is 2^kExponentOffset too
+/// small. In float16 the products still fit float32, so the epilogue corrects that. In bfloat16 they would
+/// underflow, so each fragment is multiplied at once.
 template <class Decoder>
 struct PlacedFragments {
   static constexpr bool kDeferred = std::is_same_v<typename Decoder::Target, Float16>;

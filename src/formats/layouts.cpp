@@ -16,13 +16,13 @@ void check_layer_format(Format format) {
   require(format.element() != kFp8E5M2, "a layer's FP8 weights must be e4m3, got e5m2");
 }
 
-bool can_hold(Layout packed, Format format) {
+bool can_hold(Layout layout, Format format) {
   if (!is_row_scaled_minifloat(format)) return false;
-  if (packed == Layout::kCpuPanels) return true;
-  if (format.is_sparse() || packed == Layout::kCudaSparse)
-    return format.is_sparse() && packed == Layout::kCudaSparse;
-  if (packed == Layout::kCudaRows) return format == kFp8E4M3;
-  return is_tuned(format) == (packed != Layout::kCudaTiles);
+  if (layout == Layout::kCpuPanels) return true;
+  if (format.is_sparse() || layout == Layout::kCudaSparse)
+    return format.is_sparse() && layout == Layout::kCudaSparse;
+  if (layout == Layout::kCudaRows) return format == kFp8E4M3;
+  return is_tuned(format) == (layout != Layout::kCudaTiles);
 }
 
 }  // namespace
@@ -61,7 +61,7 @@ Layout resident_layout(Format format, Device device, DType activations, bool fp8
     fail("FP8 activations need e4m3fn or e3m2 weights, got ", name_of(format));
   }
   if (device == Device::kCpu) return Layout::kCpuPanels;
-  // The high byte of a float16 is an e5m2, so weights placed for the one are placed for the other.
+  // The high byte of a float16 is an e5m2, so the tiles for float16 serve the FP8 tensor cores too.
   if (fp8_activations) return format == kFp6 ? Layout::kCudaTilesF16 : Layout::kCudaRows;
   if (!is_tuned(format)) return Layout::kCudaTiles;
   // A float32 model is most often run under bfloat16 autocast.
@@ -86,7 +86,7 @@ std::int64_t scale_count(Format format, std::int64_t n, std::int64_t k) {
 void check_layout(Format format, Layout layout) {
   check_format(format);
   require(layout <= Layout::kCudaSparse, "unknown layout ", static_cast<int>(layout));
-  if (!is_packed(layout)) return;
+  if (!is_device_specific(layout)) return;
   check_layer_format(format);
   if (!can_hold(layout, format)) {
     fail("the layout ", name_of(layout), " cannot hold ", name_of(format),
@@ -96,7 +96,7 @@ void check_layout(Format format, Layout layout) {
 
 void check_device(const Context& context, Layout layout) {
   const bool on_cpu = context.device == Device::kCpu;
-  require(!is_packed(layout) || on_cpu == (layout == Layout::kCpuPanels), "codes in the layout ",
+  require(!is_device_specific(layout) || on_cpu == (layout == Layout::kCpuPanels), "codes in the layout ",
           name_of(layout), " cannot be used on a ", on_cpu ? "CPU" : "GPU",
           "; repack them when they change device");
 }
@@ -104,7 +104,7 @@ void check_device(const Context& context, Layout layout) {
 void check_codes(const Context& context, const Weight& weight) {
   const std::int64_t bytes = packed_bytes(weight.format, weight.layout, weight.n, weight.k);
   check_device(context, weight.layout);
-  check_pointer("codes", weight.codes, bytes, is_packed(weight.layout) ? 16 : 1);
+  check_pointer("codes", weight.codes, bytes, is_device_specific(weight.layout) ? 16 : 1);
 }
 
 void check_scales(const Weight& weight) {

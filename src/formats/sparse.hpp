@@ -18,7 +18,7 @@ inline constexpr int kOctetCols = 2 * kGroupCols;
 /// The nibble of columns 0 and 1, in every place of a word. Empty groups and padding have it.
 inline constexpr std::uint32_t kFirstTwo = 0x44444444;
 
-/// Replaces each nibble of a word that the tensor cores leave undefined, so one without i0 < i1, by 0x4.
+/// The tensor cores define only the nibbles with i0 < i1. This replaces any other nibble of a word by 0x4.
 HEMIBIT_HD constexpr std::uint32_t defined_nibbles(std::uint32_t word) {
   constexpr std::uint32_t kIndices = 0x33333333;
   const std::uint32_t sums = ((word >> 2) & kIndices) + (~word & kIndices);  // i1 + 3 - i0
@@ -30,8 +30,8 @@ HEMIBIT_HD constexpr bool is_kept(std::uint32_t nibble, std::uint32_t index) {
   return (nibble & 3) == index || (nibble >> 2) == index;
 }
 
-/// The nibble of the two largest keys, whose two low bits must be zero. Those are given 3 - index, so that no
-/// keys are equal, ties go left, and a winner tells where it came from.
+/// The nibble that names the two largest keys. The two low bits of each key must be zero, and are set to 3 -
+/// index here. That breaks ties in favour of the lower index, and lets the largest keys give their indices.
 template <class Key>
 HEMIBIT_HD constexpr std::uint32_t two_largest(Key k0, Key k1, Key k2, Key k3) {
   const Key left = larger<Key>(k0 | 3, k1 | 2);
@@ -63,8 +63,8 @@ HEMIBIT_HD constexpr std::uint32_t with_plain_zeros(std::uint32_t quad) {
   return quad & (nonzero_flags(quad) | 0x7F7F7F7F);
 }
 
-/// The nibble that torchao's compressor gives a quad, or 0 if it has more than two non-zeros. A lone value is
-/// paired with column 3, or with column 0 if it is there itself.
+/// The nibble that torchao's compressor gives a quad, or 0 if the quad has more than two non-zeros. A single
+/// non-zero is paired with column 3, or with column 0 if it is itself in column 3.
 HEMIBIT_HD constexpr std::uint32_t nibble_of(std::uint32_t quad) {
   constexpr std::uint64_t kByMask =
       0x000E0DCC098E4DC4;  // a nibble for each set of non-zeros, the empty one last
@@ -146,7 +146,7 @@ struct SparseGrid {
     return {format, values, rows, cols, stride(), scale, 1, meta, meta_stride()};
   }
 
-  /// Takes any octet of the padded grid.
+  /// `row` and `index` may name any octet of the padded grid.
   HEMIBIT_HD void write(std::uint8_t* values, std::uint8_t* meta, std::int64_t row, std::int64_t index,
                         Octet octet) const {
     meta[meta_offset(meta_stride(), row, index)] = static_cast<std::uint8_t>(octet.meta);
@@ -179,13 +179,13 @@ HEMIBIT_HD std::uint32_t expand_at(const Fp8Matrix& sparse, std::int64_t row, st
   return expand_group(codes, (nibbles >> (col % kOctetCols)) & 0xF);
 }
 
-/// A group of non-negative bfloat16, two to a word, with the two that survive.
-struct HiddenGroup {
+/// A group of four non-negative bfloat16, two to a word, and the nibble of the two largest.
+struct PrunedGroup {
   std::uint32_t low;
   std::uint32_t high;
   std::uint32_t nibble;
 
-  HEMIBIT_HD HiddenGroup(std::uint32_t first_two, std::uint32_t last_two)
+  HEMIBIT_HD PrunedGroup(std::uint32_t first_two, std::uint32_t last_two)
       : low(first_two),
         high(last_two),
         nibble(two_largest(low << 16, low & 0xFFFF0000, high << 16, high & 0xFFFF0000)) {}

@@ -1,5 +1,5 @@
-// The 2:4 codecs, one group or octet at a time. The CPU and the GPU only deal the pieces out, so they cannot
-// disagree.
+// The 2:4 codecs, one group or octet at a time. The CPU and the GPU run these same functors, so they write
+// the same bytes.
 #pragma once
 
 #include <cstdint>
@@ -41,14 +41,15 @@ struct Group {
             count};
   }
 
-  /// A select, where an index would send the values to memory.
+  /// This uses selects, because indexing the array would move it from registers to local memory.
   [[nodiscard]] HEMIBIT_HD float at(std::uint32_t index) const {
     const float low = index == 0 ? values[0] : values[1];
     const float high = index == 2 ? values[2] : values[3];
     return index < 2 ? low : high;
   }
 
-  /// The nibble of the two largest values or magnitudes. NaN beats all, and padding loses to all.
+  /// The nibble of the two largest values or magnitudes. NaN counts as the largest, and padding as the
+  /// smallest.
   template <class T>
   [[nodiscard]] HEMIBIT_HD std::uint32_t choose(bool by_magnitude) const {
     // Widening a 16-bit float leaves free the two bits that a key needs.
@@ -197,7 +198,7 @@ struct Sparsifier {
     HEMIBIT_UNROLL
     for (int first = 0; first < kOctetCols; first += kGroupCols) {
       const Group group = Group::load<T>(x, row, (kOctetCols * index) + first);
-      // A value that loses by its signed size cannot have the largest square after ReLU.
+      // Squared ReLU never decreases, so the largest result is always among the kept ones.
       if (options.squared_relu && !options.by_magnitude) {
         for (const float value : group.values) amax = larger(amax, magnitude_bits(value));
       } else {

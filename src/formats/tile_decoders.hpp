@@ -1,5 +1,5 @@
 // How a thread's words of a tile (tiles.hpp) become its 32 weights. A decoder is the only description of its
-// bit order: the packer's map is found by pushing single bits through it.
+// bit order: the packer learns that order by decoding words that have a single bit set.
 #pragma once
 
 #include <bit>
@@ -26,8 +26,8 @@ struct PlacedDecoder {
   /// A placed value is the true one divided by 2 to this power.
   static constexpr int kExponentOffset = T::kBias - codec_of({kEbits, kMbits}).bias;
 
-  /// The thread's words, followed by those that are made of their spare bits. Bits outside the codes are
-  /// junk.
+  /// Fills `all` with the thread's words, followed by further words that are assembled from their spare bits.
+  /// The bits outside the codes are arbitrary.
   HEMIBIT_HD static void gather(const std::uint32_t (&words)[kBits], std::uint32_t (&all)[kThreadPairs]) {
     constexpr Placement plan = kPlan;
     HEMIBIT_UNROLL
@@ -76,7 +76,8 @@ struct PlacedDecoder {
  private:
   HEMIBIT_HD static constexpr std::uint32_t both_halves(std::uint32_t mask) { return mask * 0x10001; }
 
-  /// `word` rotated left, as far as `mask` can see. A plain shift is cheaper, as the multiplier can do it.
+  /// Rotates `word` left; only the bits under `mask` need be right. Where none of those wraps around, a shift
+  /// does it, which is cheaper because the integer multiplier can run it.
   HEMIBIT_HD static std::uint32_t rotated(std::uint32_t word, int rotation, std::uint32_t mask) {
     const bool wraps = (mask & ((1U << rotation) - 1)) != 0;
     return wraps ? (word << rotation) | (word >> (32 - rotation)) : word << rotation;
@@ -85,7 +86,7 @@ struct PlacedDecoder {
   /// `a` where `mask` is set, else `b`.
   HEMIBIT_HD static std::uint32_t pick(std::uint32_t a, std::uint32_t b, std::uint32_t mask) {
 #ifdef __CUDA_ARCH__
-    // Left to itself the compiler folds the masks of successive picks together, and then needs more steps.
+    // Written in C++, the masks of successive picks get folded together, which takes more instructions.
     std::uint32_t picked;
     asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(picked) : "r"(a), "r"(b), "r"(mask));
     return picked;

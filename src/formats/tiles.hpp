@@ -36,7 +36,7 @@ inline constexpr int kTileThreads = 128;
 inline constexpr int kThreadCodes = kTileRows * kTileCols / kTileThreads;
 inline constexpr int kThreadPairs = kThreadCodes / 2;
 
-/// A row block has an even number of tiles, as pipeline stages take up to two.
+/// A K block is this many tiles along K. Rows are padded to whole K blocks.
 inline constexpr int kTilesPerKBlock = 2;
 
 HEMIBIT_HD constexpr int tile_words(int bits) { return bits * kTileThreads; }

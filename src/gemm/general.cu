@@ -48,7 +48,7 @@ struct ActivateGroup {
     }
     write_aligned(
         static_cast<BFloat16*>(y.data) + (row * y.stride) + col,
-        prunes ? HiddenGroup(pairs[0], pairs[1]).masked() : pairs[0] | (std::uint64_t{pairs[1]} << 32));
+        prunes ? PrunedGroup(pairs[0], pairs[1]).masked() : pairs[0] | (std::uint64_t{pairs[1]} << 32));
   }
 };
 

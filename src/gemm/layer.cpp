@@ -11,7 +11,7 @@ namespace {
 void check_layer(const Context& context, ConstMatrix x, const Weight& weight, LinearOptions options) {
   check_layout(weight.format, weight.layout);
   const bool is_general = !is_row_scaled_minifloat(weight.format);
-  require(is_general || is_packed(weight.layout), "linear needs a resident layout, got ",
+  require(is_general || is_device_specific(weight.layout), "linear needs a resident layout, got ",
           name_of(weight.layout), "; repack the weight");
   check_device(context, weight.layout);
   check_accumulation(options.accumulation);

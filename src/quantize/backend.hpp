@@ -9,7 +9,7 @@
 
 namespace hemibit {
 
-// For any dense format in a row-major layout, on either device.
+// These take any dense format in a row-major layout, on either device.
 decltype(quantize) general_quantize;
 decltype(dequantize) general_dequantize;
 void copy_codes(const Context& context, const Weight& from, std::uint8_t* codes);

@@ -28,7 +28,7 @@ void decode(const Context& context, Format format, const std::uint8_t* codes, st
 void quantize(const Context& context, Format format, ConstMatrix w, Layout layout, std::uint8_t* codes,
               float* scale, RowError* errors) {
   check_matrix("w", w);
-  require(!is_packed(layout), "quantize writes the layouts bytes and rows, got ", name_of(layout));
+  require(!is_device_specific(layout), "quantize writes the layouts bytes and rows, got ", name_of(layout));
   check_codes(context, {format, layout, w.rows, w.cols, codes});
   check_scales({format, layout, w.rows, w.cols, codes, scale});
   require(!format.is_sparse() || layout == Layout::kRows,
@@ -47,8 +47,8 @@ void repack(const Context& context, const Weight& from, Layout to, std::uint8_t*
     return;
   }
   const bool compresses = from.format.is_sparse() && from.layout == Layout::kBytes;
-  require(to == Layout::kRows ? is_packed(from.layout) || compresses
-                              : from.layout == Layout::kRows && is_packed(to),
+  require(to == Layout::kRows ? is_device_specific(from.layout) || compresses
+                              : from.layout == Layout::kRows && is_device_specific(to),
           "repack goes between rows and a resident layout, got ", name_of(from.layout), " to ", name_of(to));
   if (from.n > 0 && from.k > 0) HEMIBIT_DISPATCH(repack, context, from, to, codes);
 }

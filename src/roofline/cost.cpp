@@ -47,7 +47,7 @@ double peak_tflops(const Card& card, const Recipe& recipe) {
   return recipe.sparse == Sparse::kNeither ? dense : 2 * dense;
 }
 
-/// The parts that are a matter of bytes, at this share of the peak bandwidth.
+/// The parts of the estimate that depend on the bytes moved, at this share of the peak bandwidth.
 Estimate traffic(const Card& card, const Recipe& recipe, Shape s, double share) {
   const double bytes_per_us = card.memory_tb_s * 1e6 * share;
   const double x_bytes = real(s.m * s.k) * activation_bits(recipe) / 8;
@@ -59,7 +59,7 @@ Estimate traffic(const Card& card, const Recipe& recipe, Shape s, double share) 
   return parts;
 }
 
-/// One SM's tensor cores take a tile one step along K.
+/// The time that one SM's tensor cores take for one K block of a tile.
 double tensor_step(const Card& card, double tile_area, double tflops) {
   return 2 * tile_area * kBlockK * card.sm_count / (tflops * 1e6);
 }
@@ -104,7 +104,7 @@ Estimate dense_kernel(const Card& card, Shape s) {
   return overlapped(card, parts);
 }
 
-/// The product as the Hopper kernel sees it. Its rows belong to the operand that is coded or sparse.
+/// The GEMM as the Hopper kernel sees it. Its rows belong to the operand that is packed or sparse.
 sm90::Problem hopper_problem(const Recipe& recipe, Shape s) {
   sm90::Problem problem{.m = s.m, .n = s.n, .k = s.k, .bits = weight_bits(recipe)};
   if (recipe.sparse == Sparse::kWeights) problem.sparse = sm90::Sparse::kWeights;
@@ -125,7 +125,7 @@ double tensor_share(const Card& card, const Recipe& recipe) {
 double hopper_step(const Card& card, const Recipe& recipe, int bits, int tile_tokens) {
   const double tensor =
       tensor_step(card, sm90::kCtaRows * tile_tokens, peak_tflops(card, recipe) * tensor_share(card, recipe));
-  // A consumer decodes between its own multiplications, which are half of them.
+  // Two consumers share the tensor cores, so each decodes between its own half of the multiplications.
   if (!recipe.fp8_activations) return overlap(tensor, card.decode_us + (tensor / 2));
   const double read = sm90::kCtaRows * kBlockK * bits / (8 * card.sm_read_gb_s * 1e3);
   const double widen = recipe.weights == kFp6 ? card.widen_us : 0;

@@ -1,5 +1,4 @@
-// Large products of the portable GPU path go through PyTorch's own GEMMs, so that hemibit need not link
-// cuBLAS.
+// Large GEMMs of the portable GPU path go through PyTorch's own, so that hemibit need not link cuBLAS.
 #pragma once
 
 #include <torch/csrc/stable/tensor.h>

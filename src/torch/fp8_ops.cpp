@@ -1,4 +1,4 @@
-// The product of two FP8 tensors, of which one may be 2:4.
+// The GEMM of two FP8 tensors, of which one may be 2:4.
 #include <torch/csrc/stable/library.h>
 
 #include <cstdint>

@@ -70,10 +70,10 @@ std::uint8_t* codes_of(const Tensor& codes, const Weight& weight);
 /// A checked view of the two tensors; `scale` gives the number of rows.
 Weight weight_of(const Tensor& codes, const Tensor& scale, Format format, Layout layout, std::int64_t k);
 
-/// x must fit the weight, and lie beside its codes.
+/// Checks that x has the weight's columns, and is on the device of its codes.
 void check_input(const Tensor& x, const Tensor& codes, const Weight& weight);
 
-/// `bias` as n contiguous elements of `type` beside x, or an error.
+/// `bias` as n contiguous elements of `type` on x's device, or an error.
 Tensor checked_bias(const Tensor& bias, const Tensor& x, ScalarType type, std::int64_t n);
 
 /// `out` as a matrix of contiguous rows.

@@ -15,7 +15,7 @@ inline constexpr std::int64_t kSlabSteps = 128;
 /// The most tokens that share one decoding of the weights. Their partial sums stay in the L2 cache.
 inline constexpr std::int64_t kMaxGemmTokens = 384;
 
-/// The operands of y = x * weight^T + bias.
+/// The operands of y = x * weight^T + bias, for the tokens that are packed at one time.
 struct Pass {
   Weight weight;
   const void* bias = nullptr;
@@ -43,9 +43,9 @@ struct LinearKernels {
   void (*pack)(const Pass& pass, std::int64_t token, DType dtype, const void* row);
   /// The same for a token of FP8 codes.
   void (*pack_codes)(const Pass& pass, std::int64_t token, Format format, const std::uint8_t* codes);
-  /// All tokens, at most max_gemv_tokens, by a range of panels, decoding in registers.
+  /// Multiplies all tokens, at most max_gemv_tokens, by a range of panels. It decodes in registers.
   void (*gemv)(const Pass& pass, std::int64_t first_panel, std::int64_t end_panel);
-  /// At most kMaxGemmTokens by one panel, decoding into `scratch`.
+  /// Multiplies at most kMaxGemmTokens by one panel. It decodes into `scratch`.
   void (*gemm)(const Pass& pass, std::int64_t panel, std::int64_t first_token, std::int64_t tokens,
                GemmScratch& scratch);
 };

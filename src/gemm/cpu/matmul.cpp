@@ -1,6 +1,6 @@
-// The product of two row-major FP8 matrices, on the linear layer's kernels. They read Layout::kCpuPanels, so
-// w is repacked into the workspace a group of panels at a time. A 2:4 operand is first decompressed there, a
-// slice at a time.
+// The kernel for two row-major FP8 matrices. It reuses the inner loops that read Layout::kCpuPanels, so it
+// repacks w into the workspace, several panels at a time. A 2:4 operand is first decompressed there, a slice
+// at a time.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>

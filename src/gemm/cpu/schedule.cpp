@@ -13,11 +13,12 @@
 namespace hemibit::cpu {
 namespace {
 
-/// With fewer tokens than this in a pass or a task, decoding the weights once more would show.
+/// Each pass or task decodes the weights again. With fewer tokens than this, that cost would be noticeable.
 constexpr std::int64_t kMinPassTokens = 128;
 constexpr std::int64_t kMinTaskTokens = 48;
 
-/// Threads take tasks as they become free; this many each keeps the last ones from running alone for long.
+/// Threads take tasks as they become free. With this many for each, the last task does not run alone for
+/// long.
 constexpr std::int64_t kTasksPerThread = 4;
 
 /// Decoding a weight costs about as much as this many multiply-adds.

@@ -1,4 +1,4 @@
-// How a product is cut into passes and divided among threads. The arithmetic is in simd/linear.cpp.
+// How a GEMM is cut into passes and divided among threads. The arithmetic is in simd/linear.cpp.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ inline constexpr std::int64_t kPassBytes = std::int64_t{8} << 20;
 /// bfloat16 holds every FP8 code exactly, and no dtype has faster kernels.
 inline constexpr DType kFp8Operands = DType::kBFloat16;
 
-/// The size of the fewest equal parts of `count` that are no larger than `limit`.
+/// Cuts `count` into the fewest equal parts that are no larger than `limit`, and returns their size.
 constexpr std::int64_t even_part(std::int64_t count, std::int64_t limit) {
   return ceil_div(count, ceil_div(count, limit));
 }
@@ -46,7 +46,7 @@ struct Schedule {
   void multiply(const Context& context, const Pass& pass, GemmScratch* scratch) const;
 };
 
-/// For `tokens` tokens whose values `operands` holds exactly. It reads only the weight's format and size.
+/// `operands` is a dtype that holds the tokens' values exactly. Only the weight's format and shape are read.
 Schedule schedule_for(const Context& context, std::int64_t tokens, DType operands, const Weight& weight);
 
 }  // namespace hemibit::cpu

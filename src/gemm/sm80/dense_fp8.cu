@@ -1,6 +1,7 @@
-// FP8 products of many tokens without Hopper's kernels: the caller's GEMM gives the unscaled float32 sums of
-// a block of tokens and a panel of weight rows, and a small kernel applies scales and bias. That GEMM takes
-// the codes as they are where the card and their shape allow, and otherwise as float16, which is exact.
+// FP8 GEMMs of many tokens without Hopper's kernels. The caller's GEMM computes the unscaled float32 result
+// for a block of tokens and a panel of weight rows, and a small kernel applies the scales and the bias. That
+// GEMM gets the codes as they are where the card and the shape allow, and otherwise as float16, which is
+// exact.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>

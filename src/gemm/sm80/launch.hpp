@@ -17,7 +17,7 @@ inline constexpr int kMostFusedTokens = 2 * kFusedTokens;
 /// Large enough for an efficient GEMM, and a bound on memory for any weight.
 inline constexpr std::int64_t kPanelBytes = 64 << 20;
 
-/// The rows of the fewest equal panels of about kPanelBytes at most.
+/// Cuts `rows` into the fewest equal panels of at most about kPanelBytes, and returns the rows of one.
 inline std::int64_t panel_rows(std::int64_t rows, std::int64_t row_bytes) {
   return round_up(ceil_div(rows, 1 + ((rows * row_bytes - 1) / kPanelBytes)), kRowAlignment);
 }

@@ -136,7 +136,7 @@ std::string name(const Gemm& gemm, const KernelPlan& plan) {
 }
 
 Scratch scratch_at(std::byte* workspace) {
-  // Nonces are odd, so never the zero of an erased one.
+  // Nonces are odd, so none equals the zero with which a reader erases one.
   static std::atomic<std::uint64_t> next_nonce = [] {
     std::random_device entropy;
     return std::uniform_int_distribution<std::uint64_t>()(entropy) | 1;

@@ -20,7 +20,7 @@ using CacheHint = cute::TMA::CacheHintSm90;
 /// Tells the compiler that all lanes have this value, so that it may use the uniform registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
-/// The value itself, but the compiler can neither compute it again later nor any sooner.
+/// Returns `value`, but hides it from the compiler, which then cannot hoist or recompute what depends on it.
 __device__ __forceinline__ int opaque(int value) { return __shfl_sync(~0U, value, threadIdx.x % 32); }
 
 __device__ __forceinline__ void cp_async_bulk(void* shared, const void* global, int bytes,
@@ -95,8 +95,8 @@ __device__ __forceinline__ void st_relaxed(Packet* global, Packet packet) {
       : "memory");
 }
 
-/// Leaves `packet` as it is unless `wanted`. With the condition outside, the compiler waits for each load in
-/// turn.
+/// Loads `packet` if `wanted`. The load is predicated, because with a branch around each the compiler would
+/// wait for one load before it starts the next.
 __device__ __forceinline__ void ld_relaxed_if(bool wanted, const Packet* global, Packet& packet) {
   asm volatile(
       "{ .reg .pred p; .reg .b64 low; .reg .b128 all; setp.ne.b32 p, %4, 0;"

@@ -39,7 +39,7 @@ CUtensorMap swizzled_map(const TmaMatrix& matrix, int box_rows, int box_bytes) {
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
-  // A thread's first CUDA call: the runtime binds contexts lazily.
+  // This happens in a thread's first CUDA call, because the runtime binds its context lazily.
   if (status == CUDA_ERROR_INVALID_CONTEXT) {
     check(cudaSetDevice(current_gpu().index), "binding the GPU to this thread");
     status = encode();

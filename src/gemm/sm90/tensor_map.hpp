@@ -18,7 +18,7 @@ struct BoxShape {
 };
 
 /// TMA takes several times longer to fill a row past the edge with zeros than to load one. So the last box
-/// has a map of its own, which ends with the matrix. The rest of its place in a stage keeps what it held.
+/// has a map of its own, which ends with the matrix. The remaining rows of the stage keep stale data.
 struct BoxMaps {
   CUtensorMap whole;
   CUtensorMap last;
@@ -33,8 +33,8 @@ struct TmaMatrix {
   std::int64_t cols;
   std::int64_t stride;
 
-  /// TMA needs the base and the row pitch in multiples of 16 bytes. This is the room for a copy that has
-  /// them, or 0 if the matrix needs none.
+  /// TMA needs the base and the row pitch to be multiples of 16 bytes. This is the size of a copy that meets
+  /// that, or 0 if the matrix does already.
   [[nodiscard]] std::int64_t copy_bytes() const;
 
   /// The matrix itself if TMA can read it, else that copy, made at `room`.

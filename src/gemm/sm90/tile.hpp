@@ -1,4 +1,4 @@
-// The shape of a CTA's work. Weights are wgmma's A operand, so tokens are its width n.
+// The shape of a CTA's tile. The weights are wgmma's A operand, so wgmma's n counts tokens.
 #pragma once
 
 #include <cstddef>
@@ -8,17 +8,17 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Each consumer is a warpgroup, and takes one row block of 64 weight rows.
+/// Each consumer is a warpgroup, and takes one row block, which is 64 weight rows.
 inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerWarps = 4 * kConsumers;
 inline constexpr int kCtaRows = kConsumers * kTileRows;
 
-/// Work along K is counted in K blocks of this many columns.
+/// The columns in a K block.
 inline constexpr int kBlockK = kTilesPerKBlock * kTileCols;
 
 enum class Math : std::uint8_t { k16Bit, kFastFp8, kAccurateFp8, kInvariantFp8 };
 
-/// How often the tensor cores' FP8 sums move to float32.
+/// How often the FP8 tensor cores' running sum is added to the float32 accumulators.
 enum class Promotion : std::uint8_t { kNever, kEveryKBlock, kEveryOtherKBlock };
 
 struct TileShape {
@@ -28,12 +28,12 @@ struct TileShape {
   /// A consumer thread's accumulators.
   [[nodiscard]] HEMIBIT_HD constexpr int accumulators() const { return tokens / 2; }
 
-  /// A tile is stored in parts, which halves the epilogue's code and lets two CTAs share it.
+  /// A tile is stored in up to two parts. That halves the epilogue's code, and lets two CTAs each store one.
   [[nodiscard]] HEMIBIT_HD constexpr int parts() const { return tokens >= 32 ? 2 : 1; }
   [[nodiscard]] HEMIBIT_HD constexpr int part_tokens() const { return tokens / parts(); }
   [[nodiscard]] HEMIBIT_HD constexpr int part_accumulators() const { return accumulators() / parts(); }
 
-  /// Narrow tiles wait for memory, so they are as accurate as can be even when they need not.
+  /// Narrow tiles are bound by memory, so promotion costs them nothing and they always do it.
   [[nodiscard]] HEMIBIT_HD constexpr Promotion promotion(Math math) const {
     if (tokens <= 64 || math == Math::kInvariantFp8) return Promotion::kEveryKBlock;
     return math == Math::kFastFp8 ? Promotion::kNever : Promotion::kEveryOtherKBlock;
@@ -45,10 +45,10 @@ struct TileShape {
     return tokens <= 128 || (promotion == Promotion::kNever && cluster == 1);
   }
 
-  /// Which of the two exchanges of global_reduction.cuh settles split tiles.
+  /// Whether split tiles use PacketReduction, and not FlagReduction.
   [[nodiscard]] HEMIBIT_HD constexpr bool sends_packets() const { return tokens <= 16; }
 
-  /// The scratch memory of one consumer warp.
+  /// The workspace that one consumer warp needs for its partial sums.
   [[nodiscard]] HEMIBIT_HD constexpr int slot_bytes() const {
     const int data = accumulators() * 32 * 4;
     return sends_packets() ? 2 * data : data + 128;
@@ -59,10 +59,10 @@ struct TileShape {
 struct TileCoord {
   int row_block;
   int token;
-  int rank;  ///< in its cluster
+  int rank;  ///< the CTA's rank in its cluster
 };
 
-/// Where split tiles meet.
+/// The part of the workspace that holds partial sums, and this launch's nonce (global_reduction.cuh).
 struct Scratch {
   std::byte* slots;
   std::uint64_t nonce;

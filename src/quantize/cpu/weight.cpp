@@ -76,7 +76,8 @@ void panels_to_rows(const Context& context, const Weight& from, std::uint8_t* co
   for_each_segment(context, 0, from.n, from.k, [&](std::int64_t row, std::int64_t col, std::int64_t cols) {
     std::uint8_t* const target = codes + (row * row_bytes(from.format, from.k)) + row_bytes(from.format, col);
     std::memcpy(target, read_segment(from, row, col, cols).data(), row_bytes(from.format, cols));
-    if (from.format.is_sparse()) define_nibbles(target, row_bytes(from.format, cols));  // of a zeroed weight
+    // A weight of all zero bytes has invalid nibbles.
+    if (from.format.is_sparse()) define_nibbles(target, row_bytes(from.format, cols));
   });
 }
 

@@ -1,6 +1,6 @@
-// The FP8 quantizer: each row is read once, and waits in registers for its scale.
+// The FP8 quantizer. It reads each row once, and holds it in registers until its scale is known.
 //
-// A thread takes chunks of 8 elements. A row belongs to whole warps of a block, or to part of one if it is
+// A thread takes chunks of 8 elements. A row belongs to whole warps of a block, or to part of a warp if it is
 // narrow.
 #include <cuda_fp8.h>
 
@@ -18,13 +18,13 @@ namespace {
 
 constexpr int kChunk = 8;
 constexpr int kMaxThreads = 1024;
-constexpr int kThreadsBesideGemm = 256;  // of 64 registers
+constexpr int kThreadsBesideGemm = 256;  // the threads of 64 registers that fit beside a GEMM's CTA
 
 /// Shared memory that a block can claim, though it uses none: a narrow tile's CTA fits beside one such block,
 /// but not beside the two or more on an idle SM.
 constexpr int kBallastBytes = 56 << 10;
 
-/// Columns after those that a block holds are read twice.
+/// The chunks that a thread holds in registers. Any columns beyond those are read twice.
 template <class T>
 constexpr int kHeldChunks = 128 / (kChunk * sizeof(T));
 
@@ -39,8 +39,8 @@ struct Job {
   FirstWeights next;
 };
 
-/// In words, or the compiler gives each 16-bit element a register. With kWhole, rows are made of whole,
-/// aligned chunks.
+/// Eight elements, stored as words so that two 16-bit ones share a register. With kWhole, every row consists
+/// of whole, aligned chunks.
 template <class T, bool kWhole>
 struct alignas(uint4) Chunk {
   std::uint32_t words[kChunk * sizeof(T) / 4];
@@ -106,8 +106,8 @@ struct alignas(uint4) Chunk {
   }
 };
 
-/// value / scale, correctly rounded. One reciprocal serves a row: a product with it and one correction is how
-/// the hardware divides too, but its own test for the cases that need more is slow on zeros.
+/// Computes value / scale, correctly rounded, from one reciprocal for the row and one correction for each
+/// value. The hardware's division works alike, but its test for the special cases is slow on zeros.
 class Divider {
  public:
   __device__ explicit Divider(float scale) : scale_(scale), reciprocal_(1 / scale) {}
@@ -117,7 +117,8 @@ class Divider {
 
   __device__ __forceinline__ float quick(float value) const {
     const float estimate = value * reciprocal_;
-    return fmaf(fmaf(estimate, scale_, -value), -reciprocal_, estimate);  // these signs keep a zero's
+    // This form keeps the sign of a zero.
+    return fmaf(fmaf(estimate, scale_, -value), -reciprocal_, estimate);
   }
 
   __device__ __forceinline__ float any(float value) const {
@@ -129,8 +130,8 @@ class Divider {
   float reciprocal_;
 };
 
-/// Two neighbouring lanes have 16 columns. The even one gets the first four of each, the odd one the rest,
-/// and pairs then alternate. For a whole warp.
+/// Permutes 16 columns, which two neighbouring lanes hold, into the order of formats/fp8_order.hpp. The whole
+/// warp must call it.
 __device__ __forceinline__ uint2 in_tiled_order(uint2 codes) {
   static_assert(tiled_column(2) == 8 && tiled_column(4) == 2 && tiled_column(8) == 4);
   const bool odd = threadIdx.x % 2 == 1;
@@ -261,7 +262,8 @@ void launch_quantizer(const Context& context, Job job, const QuantizerHints& hin
   job.spare_blocks = spare_blocks(gpu, blocks, hints);
   const bool has_ballast = hints.keeps_idle_sms && blocks <= gpu.sm_count;
   if (has_ballast) allow_shared_bytes<kKernel, kBallastBytes>(gpu);
-  // Little L1 limits the loads in flight, which only few rows can afford.
+  // The GEMM's shared-memory carveout leaves little L1, which limits the loads in flight. Only few rows can
+  // afford it.
   launch_dependent(gpu, stream_of(context),
                    {.blocks = static_cast<unsigned>(job.spare_blocks + blocks),
                     .threads = block,

@@ -9,8 +9,8 @@ namespace hemibit::cuda {
 
 inline constexpr int kCacheLineBytes = 128;
 
-/// The weights that a product reads first: `lines` cache lines at each of `runs` places in each row. A
-/// product with a wide tile starts late or asks for few, so its quantizer asks L2 for them.
+/// The weights that a GEMM reads first: `lines` cache lines at each of `runs` offsets in each row. A GEMM
+/// with a wide tile starts late or prefetches little, so the quantizer prefetches these into L2 for it.
 struct FirstWeights {
   const std::uint8_t* data = nullptr;
   std::int64_t row_pitch = 0;

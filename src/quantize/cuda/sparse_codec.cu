@@ -36,7 +36,7 @@ struct DequantizeOctet {
   }
 };
 
-/// A warp takes a row. Counts fit an unsigned, where no first excess is the largest of all.
+/// A warp takes a row. As an unsigned, a first_excess of -1 is the largest value, so the minimum skips it.
 template <class Count>
 __global__ void survey_kernel(Count count, RowSurvey* rows) {
   for (std::int64_t row = first_element() / 32; row < count.x.rows; row += element_step() / 32) {

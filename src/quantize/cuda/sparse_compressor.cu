@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(32 * kWarps)
     load_quads(dense, row, col, quads);
     uint4 kept;
     std::uint32_t nibbles = compress_quads(quads, kept, [](std::uint32_t quad) { return nibble_of(quad); });
-    // A defined nibble has i1 > 0, and the quick way gives 0 to a group that must be pruned.
+    // A valid nibble has i1 > 0, and `nibble_of` gives 0 for a group that must be pruned.
     if (((nibbles | nibbles >> 1) & kFirstTwo) != kFirstTwo)
       nibbles = compress_quads(quads, kept, [](std::uint32_t quad) { return pruning_nibble_of(quad); });
 

@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kThreads = 256;
 
-/// One row as a matrix of its own. Copying puts all its loads in flight at once, which the passes cannot.
+/// Returns one row as a matrix, in shared memory if `staged_vectors` > 0. The copy has all its loads in
+/// flight at once, which the two passes over the row cannot.
 template <class T>
 __device__ __forceinline__ ConstMatrix row_of(const ConstMatrix& x, std::int64_t row, int staged_vectors) {
   extern __shared__ uint4 staged[];

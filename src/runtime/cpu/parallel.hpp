@@ -12,7 +12,7 @@ namespace hemibit::cpu {
 /// Converting fewer elements than this takes about as long as waking a thread.
 inline constexpr std::int64_t kElementsPerThread = std::int64_t{1} << 15;
 
-/// How many threads to use for `work`, when a thread is only worth having for `work_per_thread` of it.
+/// How many threads to use for `work`, if each should get at least `work_per_thread`.
 inline std::int64_t useful_threads(const Context& context, std::int64_t work, std::int64_t work_per_thread) {
   if (!context.parallel_for) return 1;
   return std::max<std::int64_t>(1, std::min<std::int64_t>(context.threads, work / work_per_thread));
@@ -47,7 +47,7 @@ template <class Body>
 void for_each_piece(const Context& context, std::int64_t rows, std::int64_t cols, std::int64_t width,
                     const Body& body) {
   for_each_item(context, rows, cols, [&](std::int64_t row) {
-    const Body local = body;  // which stores of bytes cannot alias
+    const Body local = body;  // byte stores cannot alias a local copy
     for (std::int64_t i = 0; i * width < cols; ++i) local(row, i);
   });
 }

@@ -1,8 +1,8 @@
 // Vectors of the width that this target has, and its multiply-add.
 //
 // Each simd/ folder is compiled once per target. The linker keeps one copy of each inline function, and might
-// keep one that the processor cannot run. So everything there is in the target's own namespace, and calls
-// only that, the always-inlined src/formats and the C library: no std::min, no std::array.
+// keep one that the processor cannot run. So code there lives in the target's own namespace. Beyond that it
+// may call only HEMIBIT_HD functions, Format's accessors and the C library: no std::min, no std::array.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// Dependent launch: on Hopper a kernel may start before the one ahead of it has ended, which hides its
-// launch.
+// Programmatic dependent launch: on Hopper a kernel may start before the one ahead of it has ended, which
+// hides its launch latency.
 #pragma once
 
 #include <array>
@@ -14,12 +14,12 @@ struct LaunchShape {
   dim3 threads;
   int shared_bytes = 0;
   int cluster = 1;
-  /// Two kernels share an SM only if they divide its memory alike. This is the GEMM's way, and leaves little
-  /// L1.
+  /// Asks for the largest shared-memory carveout, as the GEMM does. Two kernels share an SM only if their
+  /// carveouts agree.
   bool most_shared = false;
 };
 
-/// Before a launch with more than kMaxPlainSharedBytes.
+/// Must be called before a launch with more than kMaxPlainSharedBytes.
 template <auto kKernel, int kBytes>
 void allow_shared_bytes(const Gpu& gpu) {
   static std::array<std::once_flag, kMaxGpus> allowed;

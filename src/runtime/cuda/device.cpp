@@ -30,7 +30,7 @@ int usable_sms(int present) {
 
 void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next launch would report it again
+  cudaGetLastError();  // clears the error, so that the next launch does not report it
   throw Error(std::string(what) + " failed: " + cudaGetErrorString(status));
 }
 

@@ -16,7 +16,7 @@ inline dim3 striding_grid(std::int64_t blocks) {
 
 template <class... Params, class... Args>
 void launch(const Context& context, void (*kernel)(Params...), dim3 blocks, int threads, Args... args) {
-  current_gpu();  // names the reason on a card that is too old
+  current_gpu();  // throws a clear error on a card that is too old
   kernel<<<blocks, threads, 0, stream_of(context)>>>(args...);
   check(cudaGetLastError(), "launching a kernel");
 }

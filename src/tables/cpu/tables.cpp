@@ -20,8 +20,8 @@ constexpr std::int64_t kQuantizeCost = 2;
 
 TableKernels kernels() { return HEMIBIT_ON_ACTIVE_TARGET(table_kernels()); }
 
-/// Decoding waits for its stores, so wide vectors gain it little, and the processors that have AVX-512
-/// without bfloat16 (Skylake to Ice Lake) take microseconds to wake them. A limit of kAvx512 insists on them.
+/// Decoding is bound by its stores, so AVX-512 gains it little. Processors from Skylake to Ice Lake also take
+/// microseconds to power up those units, so short calls use AVX2 there, unless the limit is exactly kAvx512.
 TableKernels decoding_kernels([[maybe_unused]] std::int64_t elements) {
 #ifdef HEMIBIT_CPU_X86
   constexpr std::int64_t kMostShortElements = std::int64_t{1} << 18;

@@ -18,7 +18,7 @@ namespace {
 /// The rows that a group loads before it adds one. A group has at least as many threads.
 constexpr int kRowsInFlight = 8;
 
-/// Allows 64 registers. With fewer, ptxas puts off half of those loads.
+/// This allows 64 registers a thread. With fewer, ptxas delays half of those loads.
 constexpr int kBlocksPerSm = 8;
 
 /// What one thread has found out about one index, to tell its group.

@@ -13,7 +13,7 @@ namespace {
 constexpr std::uint32_t kSlicePieces = 2 * kBatch * kThreads;
 constexpr std::uint32_t kMaxSlices = 65535;
 
-/// A block's place down the grid is its slice.
+/// blockIdx.y is the slice.
 template <bool kAligned, class Codec, class T>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(Codec codec, RowPlan plan, RowLayout layout,
                                                               ConstTable table, Indices indices, Matrix out) {
@@ -107,7 +107,7 @@ void dequantize_table(const Context& context, ConstTable table, Indices indices,
 
 void dequantize_mixed(const Context& context, const MixedTable& table, Matrix out) {
   using namespace tables;
-  // Every block checks all the offsets, so there are only as many as even out the tables' widths.
+  // Every block checks all the offsets, so there are no more blocks than are needed to balance the load.
   const std::int64_t max_blocks = 64 * current_gpu().sm_count;
   const std::int64_t count = table.offsets.count - 1;
   const RowGroups groups = direct_groups(table.rows, ceil_div(out.cols, 4 * count));

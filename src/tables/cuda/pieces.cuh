@@ -16,8 +16,7 @@ inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 /// A thread loads this many pieces before it uses one, to keep enough bytes in flight.
 inline constexpr int kBatch = 4;
 
-/// No table that fits in memory has more blocks than a grid can. The kernel begins with
-/// `begin_dependent_kernel`.
+/// The kernel must start with `begin_dependent_kernel`. No table that fits in memory needs too many blocks.
 template <class Kernel, class... Args>
 void launch_blocks(const Context& context, Kernel kernel, dim3 blocks, int shared_bytes,
                    const Args&... args) {
@@ -145,8 +144,7 @@ bool has_aligned_pieces(const BasicTable<Byte>& table, const BasicMatrix<Pointer
                                           size_of(matrix.dtype));
 }
 
-/// The way of one of `threads` threads through the `pieces` of a row, which it turns by `rotation` <=
-/// `pieces`.
+/// The pieces of a row that one of `threads` threads visits. The row is rotated by `rotation` <= `pieces`.
 struct RowWalk {
   std::uint32_t thread;
   std::uint32_t threads;
@@ -156,7 +154,7 @@ struct RowWalk {
   /// Calls `use(piece, load(piece))` for each of this thread's pieces.
   template <class Load, class Use>
   __device__ __forceinline__ void operator()(const Load& load, const Use& use) const {
-    // A piece within the row wraps around in the subtraction, and so is the smaller.
+    // While piece + rotation is within the row, the unsigned subtraction wraps around and loses the minimum.
     const auto rotated = [&](std::uint32_t piece) {
       return min(piece + rotation, piece + rotation - pieces);
     };

@@ -85,7 +85,7 @@ inline constexpr int kVectorBytes = 16;
 
 /// `piece_bytes` is the size of a piece's unpacked elements.
 inline RowPlan plan_rows(std::int64_t rows, std::int64_t pieces, int piece_bytes, Side in, Side out) {
-  // A thread takes one to two times this much, which outweighs what it spends on its row's scale.
+  // A thread takes one to two times this many bytes, enough to amortize its work on the row's scale.
   constexpr int kThreadBytes = 96;
   constexpr int kBankRowBytes = 128;
   const std::int64_t threads = std::clamp<std::int64_t>(pieces * piece_bytes / kThreadBytes, 1, kThreads);
@@ -146,7 +146,7 @@ __device__ __forceinline__ void convert_in_shared(const RowPlan& plan, const voi
   __pipeline_wait_prior(0);
   __syncthreads();
 
-  // Each row starts at the piece that lies in the banks after those of the group before it.
+  // Each row starts at a different piece, so that neighbouring groups use different shared-memory banks.
   const int group = groups.group();
   const RowWalk walk{groups.thread(), groups.threads(), group < rows ? groups.pieces : 0,
                      group * (groups.threads() - groups.pieces) & plan.rotation_mask};

@@ -1,4 +1,5 @@
-// From sums to y: scales and bias in float32, one rounding, and the transposing store.
+// The plain epilogues: they apply the scales and the bias in float32, round once, and store the tile
+// transposed.
 //
 // Accumulator 4j + 2r + c of a thread belongs to its weight row r and its token 8j + c. Its two rows are
 // neighbours, so a warp's stores of one token fill a 32-byte sector without passing through shared memory.
@@ -17,7 +18,7 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Where a thread's share of a part of a tile lies in a 16-bit y.
+/// The elements of a 16-bit y that a thread writes for one part of a tile.
 template <TileShape kTile>
 class OutputCoord {
  public:
@@ -76,7 +77,7 @@ class OutputCoord {
   int token_;
 };
 
-/// y[token, row] = sum * scale[row] + bias[row].
+/// y[token, row] = acc * scale[row] + bias[row].
 template <class T, TileShape kTile>
 class RowScaledEpilogue {
  public:
@@ -84,7 +85,7 @@ class RowScaledEpilogue {
     Matrix y;
     const float* scale;
     const T* bias;  ///< or null
-    float factor;   ///< a power of two that the mainloop left out of its sums
+    float factor;   ///< a power of two that the accumulators still lack
   };
 
   __device__ __forceinline__ RowScaledEpilogue(const Params& params, TileCoord coord) : params_(params) {
@@ -126,15 +127,15 @@ struct alignas(float2) WarpScales {
   float rows[8][2];
 };
 
-/// The scales of an FP8 tile. The mainloop needs all the registers, so they wait in shared memory, in a copy
-/// for each warp.
+/// The scales of an FP8 tile. The mainloop needs all the registers, so each warp keeps a copy of the scales
+/// in shared memory.
 template <class Weights, TileShape kTile>
 class StagedScales {
  public:
   __device__ __forceinline__ StagedScales(const BothScales& params, TileCoord coord) {
     const int lane = threadIdx.x % 32;
     const int row = OutputCoord<kTile>(coord).clamped_row(params.y, lane % 2);
-    __pipeline_wait_prior(0);  // the copies for a tile that was handed over
+    __pipeline_wait_prior(0);  // the last tile's copies are still pending if this CTA did not store it
     __syncwarp();
     if (lane % 4 < 2)
       __pipeline_memcpy_async(&scales().rows[lane / 4][lane % 2],
@@ -148,7 +149,7 @@ class StagedScales {
     if (params.bias != nullptr) prefetch_l1(params.bias + row);
   }
 
-  /// Before any scale is read.
+  /// Must be called before any scale is read.
   __device__ __forceinline__ static void wait() {
     __pipeline_wait_prior(0);
     __syncwarp();
@@ -183,7 +184,7 @@ class StagedScales {
   }
 };
 
-/// y[token, row] = sum * token_scale[token] * row_scale[row] + bias[row], for the FP8 mainloop.
+/// y[token, row] = acc * token_scale[token] * row_scale[row] + bias[row], for the FP8 mainloop.
 template <class Weights, TileShape kTile>
 class BothScaledEpilogue : StagedScales<Weights, kTile> {
   using Scales = StagedScales<Weights, kTile>;

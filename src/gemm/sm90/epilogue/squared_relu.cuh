@@ -29,13 +29,14 @@ class SquaredReluEpilogue : StagedScales<Weights, kTile> {
     Scales::wait();
     const Matrix& y = params_.scales.y;
     coord.row_block =
-        opaque(coord.row_block);  // or the addresses of all three forms are kept from part to part
+        // This stops the compiler from keeping the addresses of all three forms in registers between parts.
+        opaque(coord.row_block);
     const OutputCoord<kTile> output(coord, part);
     float scale[2];
     float bias[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      // Rows past the last that share a group with real ones have sums of zero. They get no bias either.
+      // The last group may reach past the last row. Those rows have zero accumulators, and get no bias.
       const int row = output.row() + Scales::row_of(r);
       const std::uint16_t bits =
           params_.scales.bias != nullptr && row < y.cols ? params_.scales.bias[row] : 0;
@@ -64,7 +65,8 @@ class SquaredReluEpilogue : StagedScales<Weights, kTile> {
   template <bool kCompresses, class PairOf>
   __device__ __forceinline__ void store_groups(OutputCoord<kTile> output, PairOf pair_of) const {
     const Matrix& y = params_.scales.y;
-    // Or what follows from it would be computed once for all tiles, and take up registers.
+    // `opaque` stops the compiler from hoisting what depends on the lane out of the tile loop, into
+    // registers.
     const int lane = opaque(threadIdx.x % 32);
     const bool upper = lane / 4 % 2 == 1;
     const int col = output.row() & ~(kGroupCols - 1);
@@ -84,7 +86,7 @@ class SquaredReluEpilogue : StagedScales<Weights, kTile> {
     for (int j = 0; j < kTile.part_tokens() / 8; ++j, target += 8 * y.stride) {
       const std::uint32_t pairs[] = {pair_of(j, 0), pair_of(j, 1)};
       const std::uint32_t traded = __shfl_xor_sync(~0U, upper ? pairs[0] : pairs[1], 4);
-      const HiddenGroup group(upper ? traded : pairs[0], upper ? pairs[1] : traded);
+      const PrunedGroup group(upper ? traded : pairs[0], upper ? pairs[1] : traded);
       const bool exists = col < y.cols && 8 * j < tokens_left;
       if constexpr (kCompresses) {
         if (exists) write_aligned(target, group.kept_values());

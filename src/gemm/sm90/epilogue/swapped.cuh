@@ -7,8 +7,9 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Only wgmma's A operand can be sparse, so sparse activations take the weights' place: the skeleton's rows
-/// are then the tokens, and its tokens the outputs. This stores such a tile in a row-major y.
+/// Only wgmma's A operand can be sparse, so a sparse input takes the weights' role. What the kernel calls
+/// rows are then the tokens, and what it calls tokens are the output columns. So this stores without
+/// transposing.
 template <class Weights, TileShape kTile>
 class SwappedEpilogue : StagedScales<Weights, kTile> {
   using Scales = StagedScales<Weights, kTile>;

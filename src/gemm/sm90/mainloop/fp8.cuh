@@ -1,4 +1,4 @@
-// The FP8 mainloop. A K block, and a stage, is 128 columns; the weights are one of fp8_weights.cuh, or
+// The FP8 mainloop. A stage holds one K block. `Weights` is one of the types in fp8_weights.cuh and
 // sparse_weights.cuh.
 #pragma once
 
@@ -25,7 +25,8 @@ struct Fp8Mainloop {
   };
   static_assert(sizeof(Stage) % 1024 == 0);
   static constexpr int kScaleBytes =
-      round_up<int>(kConsumerWarps * sizeof(WarpScales<kTile>), 1024);  // the epilogue's
+      // The epilogue keeps its scales in shared memory.
+      round_up<int>(kConsumerWarps * sizeof(WarpScales<kTile>), 1024);
   using Pipeline = TmaPipeline<Stage, ceil_div<int>(kWeightBytesInFlight, sizeof(Stage::weights)),
                                kTile.cluster, kScaleBytes>;
 

@@ -1,7 +1,8 @@
-// The ways in which a consumer sums FP8 GEMMs. The tensor cores keep few bits of a running sum, so
-// the accurate ones let them sum one K block or two, and add that in float32.
+// The inner loops of the FP8 mainloop. The tensor cores keep only 13 bits of a running sum. So the accurate
+// loops let them add up one or two K blocks, and then add that to float32 accumulators, which is called
+// promotion.
 //
-// Each takes and releases the stages of `k_blocks` >= 1 K blocks.
+// Each loop waits for and releases the stages of `k_blocks` >= 1 K blocks.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// The sums stay in the tensor cores. A stage is fetched while the wgmmas of the one before it run.
+/// No promotion. A stage's weights are read into registers while the wgmmas of the stage before it run.
 template <class Weights, class TokenCode, int kTokens, class Pipeline>
 __device__ __forceinline__ void accumulate_in_tensor_cores(Pipeline& pipeline, int k_blocks,
                                                            float (&acc)[kTokens / 2]) {
@@ -47,9 +48,9 @@ __device__ __forceinline__ void accumulate_in_tensor_cores(Pipeline& pipeline, i
   pipeline.consumer_release(1);
 }
 
-/// The same for a wide tile that leaves room for a quantizer. It holds one K block's fragments instead of
-/// two, and multiplies the tokens in two slices, as ptxas refuses a wgmma that outgrows the registers of the
-/// launch.
+/// No promotion, for a wide tile that leaves registers for a quantizer. It holds the fragments of one K block
+/// instead of two. It multiplies the tokens in two slices, because ptxas refuses a wgmma that needs more
+/// registers than the launch bounds allow.
 template <class Weights, class TokenCode, int kTokens, class Pipeline>
 __device__ __forceinline__ void accumulate_in_few_registers(Pipeline& pipeline, int k_blocks,
                                                             float (&acc)[kTokens / 2]) {
@@ -81,8 +82,8 @@ __device__ __forceinline__ void accumulate_in_few_registers(Pipeline& pipeline, 
   pipeline.consumer_release(1);
 }
 
-/// The moves of the accurate ways. Two sets of sums of a wide tile would not fit the registers, so its tokens
-/// are multiplied a slice at a time.
+/// The operations that the two promoting loops are made of. A wide tile has no registers for a second full
+/// set of accumulators, so its tokens are multiplied a slice at a time.
 template <class Weights, class TokenCode, int kTokens, class Pipeline>
 class Promoter {
  public:
@@ -96,14 +97,14 @@ class Promoter {
   /// The wgmmas that read this half's registers must have retired.
   __device__ __forceinline__ void fetch(int half) { fetch_(stage_->weights, half, fragments_[half]); }
 
-  /// Issues half a K block as a group of its own.
+  /// Issues the wgmmas of half a K block, and commits them as one group.
   __device__ __forceinline__ void multiply(int slice, int half, bool accumulate) {
     cute::warpgroup_arrive();
     issue(slice, half, accumulate);
     cute::warpgroup_commit_batch();
   }
 
-  /// Issues a whole K block as one group, which starts new partial sums.
+  /// Issues and commits the wgmmas of a whole K block. They overwrite the partial sums.
   __device__ __forceinline__ void multiply(int slice) {
     cute::warpgroup_arrive();
     issue(slice, 0, false);
@@ -111,7 +112,7 @@ class Promoter {
     cute::warpgroup_commit_batch();
   }
 
-  /// Before the first wgmma on a fetched half.
+  /// Must be called between fetching a half and its first wgmma.
   __device__ __forceinline__ void fence(int half) { fence_operands(fragments_[half]); }
 
   __device__ __forceinline__ void retire() {
@@ -142,8 +143,8 @@ class Promoter {
   float partial_[kWidth / 2] = {};
 };
 
-/// The same additions for a token in a tile of any width. One consumer should multiply while the other adds,
-/// so the next stage's fragments are asked for before the additions.
+/// Promotes after every K block, so a token gets the same additions in a tile of any width. One consumer
+/// should multiply while the other adds, so the next stage's fragments are fetched before the additions.
 template <class Weights, class TokenCode, int kTokens, class Pipeline>
 __device__ __forceinline__ void promote_every_k_block(Pipeline& pipeline, int k_blocks,
                                                       float (&acc)[kTokens / 2]) {
@@ -173,9 +174,10 @@ __device__ __forceinline__ void promote_every_k_block(Pipeline& pipeline, int k_
   k_block.template operator()<true>();
 }
 
-/// Half as many additions. Two slices take turns, so that each K block's fragments are fetched once:
+/// Promotes after every second K block. The two slices are staggered, so that each K block's fragments are
+/// fetched once:
 ///
-///   K blocks     0   1   2   3   4
+///   K block   0   1   2   3   4
 ///   slice 0   -   +---+   +---+
 ///   slice 1   +---+   +---+   -
 template <class Weights, class TokenCode, int kTokens, class Pipeline>

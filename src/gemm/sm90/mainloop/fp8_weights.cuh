@@ -1,5 +1,5 @@
-// The dense kinds of weights that FP8 tensor cores get: where a K block's 128 columns come from, how each
-// half of them reaches the registers, and how that half is multiplied.
+// The dense A operands of the FP8 mainloop. Each says how a K block is loaded into a stage, how each half of
+// it reaches the registers, and how that half is multiplied.
 #pragma once
 
 #include <cstdint>
@@ -23,10 +23,10 @@ struct DenseHalves {
   }
 };
 
-/// The CTA's row that this warp gives the instruction as its row i % 16.
+/// The row of the CTA's tile that this warp gives wgmma as its row i % 16.
 ///
-/// The epilogue wants a thread's two rows to be neighbours. But rows 0, 2, .. 14 lie in only half of the
-/// swizzle's banks, so the upper half of a warp takes its odd row first.
+/// The epilogue wants a thread's two rows to be neighbours. But rows 0, 2, .. 14 fall in only half of the
+/// swizzled banks, so the upper half of a warp takes its odd row first.
 __device__ __forceinline__ int fragment_row(int i) {
   return threadIdx.x / 32 * 16 + i % 8 * 2 + ((i / 8 ^ i / 4) & 1);
 }
@@ -41,7 +41,8 @@ struct DenseRows : RowMajorWeights<kBlockK>, DenseHalves<Code> {
 
   class Fetcher {
    public:
-    /// Lanes 8j .. 8j + 7 name the rows of register j: its thread's row j % 2, and 16 bytes j / 2 of the 32.
+    /// For ldmatrix, lanes 8j .. 8j + 7 give the addresses for register j. That register holds the thread's
+    /// row j % 2, and half j / 2 of the 32 bytes that a wgmma takes.
     __device__ __forceinline__ Fetcher() {
       const int lane = threadIdx.x % 32;
       const int row = fragment_row(lane);
@@ -52,7 +53,7 @@ struct DenseRows : RowMajorWeights<kBlockK>, DenseHalves<Code> {
       const std::uint32_t first = cute::cast_smem_ptr_to_uint(part) + offset_;
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        ldmatrix_x4(first ^ (64 * half + 32 * i), out + 4 * i);  // XOR, as the swizzle is
+        ldmatrix_x4(first ^ (64 * half + 32 * i), out + 4 * i);  // the swizzle is an XOR too
     }
 
    private:

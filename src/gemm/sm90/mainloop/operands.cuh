@@ -14,7 +14,7 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Enough to saturate memory. Deeper queues let some SMs get far ahead, and the rest then finish late.
+/// This many bytes in flight saturate memory. With more, some SMs get far ahead and the others finish late.
 inline constexpr int kWeightBytesInFlight = 84 * 1024;
 
 /// Weights that one token tile reads once should not push anything else out of L2.
@@ -35,7 +35,8 @@ struct Box {
   int share;
 };
 
-/// The tokens, 128 bytes of each at a time. In a cluster each CTA fetches its share of them for all.
+/// Loads 128 bytes of each token at a time. In a cluster, each CTA loads a share of the tokens and multicasts
+/// it.
 template <TileShape kTile>
 struct Tokens {
   static constexpr BoxShape kBox{.rows = kTile.tokens, .shares = kTile.cluster};
@@ -67,10 +68,10 @@ struct Tokens {
   }
 };
 
-/// Row-major weights, kBytes of each row a K block.
+/// Row-major weights, with kBytes of each row in a K block.
 template <int kBytes>
 struct RowMajorWeights {
-  /// SquaredReluEpilogue compares the rows of a group, so a group is whole.
+  /// SquaredReluEpilogue compares the four rows of a 2:4 group, so the last group is filled up with zeros.
   static constexpr BoxShape kBox{.rows = kCtaRows, .bytes = kBytes, .row_multiple = kGroupCols};
   using Codes = std::uint8_t[kCtaRows][kBytes];  // swizzled
 
@@ -121,7 +122,7 @@ struct TiledWeights {
   }
 
  private:
-  /// Row blocks past the last one repeat it; the epilogue drops their sums.
+  /// A row block past the end loads the last one again, and the epilogue drops its results.
   __device__ __forceinline__ const std::uint32_t* at(int row_block, int tile) const {
     const std::int64_t first = std::int64_t{min(row_block, grid.row_blocks - 1)} * grid.k_tiles;
     return words + (first + tile) * kTileWords;

@@ -9,15 +9,15 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// A CTA can have 227 KiB of shared memory, and the skeleton takes one.
+/// A CTA can have 227 KiB of shared memory, of which the kernel's static variables take 1 KiB.
 inline constexpr int kMaxSharedBytes = 226 * 1024;
 
-/// One lane frees a stage for its warp. compute-sanitizer's racecheck does not carry the order of the other
-/// lanes' loads over to the next bulk copy, so in a build for it every lane does.
+/// Normally one lane releases a stage for its whole warp. compute-sanitizer's racecheck cannot see that this
+/// orders the other lanes' loads before the next bulk copy, so in a build for racecheck every lane releases.
 inline constexpr bool kEveryLaneReleases = HEMIBIT_RACECHECK;
 
-/// As many stages as fit beside kSpareBytes, up to kMaxStages. In a cluster a stage is filled by all its
-/// CTAs, so it is empty once the consumers of all of them are done with it.
+/// A circular buffer of as many stages as fit beside kSpareBytes, up to kMaxStages. In a cluster all CTAs
+/// write to each one's stage, so a stage is empty only when the consumers of all of them have released it.
 template <class Contents, int kMaxStages, int kCluster, int kSpareBytes = 0>
 class TmaPipeline {
   using Full = cutlass::arch::ClusterTransactionBarrier;
@@ -35,7 +35,7 @@ class TmaPipeline {
     Empty empty[kStages];
   };
 
-  /// For one thread, before the cluster synchronises.
+  /// One thread calls this before the cluster synchronizes.
   __device__ static void initialize(Storage& storage) {
     for (int i = 0; i < kStages; ++i) {
       storage.full[i].init(1);
@@ -62,7 +62,7 @@ class TmaPipeline {
     }
   }
 
-  /// Consumer: before a loop, so that stage addresses and descriptors are computed once for a warp.
+  /// Consumer: lets the compiler keep stage addresses and descriptors in uniform registers in the next loop.
   __device__ __forceinline__ void make_uniform() {
     storage_ =
         static_cast<Storage*>(__cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(storage_))));
@@ -76,7 +76,8 @@ class TmaPipeline {
     return storage_->stages[advance()];
   }
 
-  /// Consumer: frees the stage that was taken `age` takes ago, the latest being 1.
+  /// Consumer: releases the stage of the latest `consumer_wait` if `age` is 1, or of the one before if it is
+  /// 2.
   __device__ __forceinline__ void consumer_release(int age) {
     const Empty& empty = storage_->empty[index_ >= age ? index_ - age : index_ - age + kStages];
     __syncwarp();

@@ -34,7 +34,7 @@ template <class Code>
 struct SparseRows {
   static constexpr float kFactor = 1;
   static constexpr bool kDecodes = false;
-  static constexpr bool kSwapsUpperRows = true;  // the 64-byte swizzle needs it as the 128-byte one does
+  static constexpr bool kSwapsUpperRows = true;  // as in DenseRows, to avoid bank conflicts
   static constexpr int kHalfRegisters = 5;       // four of codes, and the metadata
   static constexpr int kRowBytes = kBlockK / 2;
   using Kept = RowMajorWeights<kRowBytes>;
@@ -72,13 +72,14 @@ struct SparseRows {
     __device__ __forceinline__ Fetcher() {
       const int lane = threadIdx.x % 32;
       const int row = fragment_row(lane);
-      codes_ = opaque(row * kRowBytes + (lane / 16 ^ row / 2 % 4) * 16);  // as the swizzle has it
+      codes_ = opaque(row * kRowBytes + (lane / 16 ^ row / 2 % 4) * 16);  // the 64-byte swizzle
       meta_ = opaque(fragment_row(lane / 4 + lane % 2 * 8) * SparseGrid::kRowBytes + lane % 4 / 2 * 4);
     }
 
     __device__ __forceinline__ void operator()(const Part& part, int half, std::uint32_t* out) const {
       ldmatrix_x4((cute::cast_smem_ptr_to_uint(part.codes) + codes_) ^ (32 * half), out);
-      // Metadata can come from anywhere, and its padding from nowhere.
+      // The caller's metadata may hold invalid nibbles and its padding is uninitialized, so both are
+      // sanitized.
       const auto* const words = reinterpret_cast<const std::byte*>(part.meta) + meta_;
       out[4] = defined_nibbles(reinterpret_cast<const std::uint32_t*>(words)[2 * half]);
     }
@@ -103,7 +104,7 @@ struct SparseRows {
   static constexpr int kRowBlockBytes = kTileRows * SparseGrid::kRowBytes;
   static_assert(kTileRows == SparseGrid::kRowMultiple, "a band's metadata must be whole");
 
-  /// Row blocks past the last one repeat it; the epilogue drops their sums.
+  /// A row block past the end loads the last one again, and the epilogue drops its results.
   __device__ __forceinline__ const std::uint8_t* meta_at(int row_block, int k_block) const {
     return meta + k_block * meta_stride + std::int64_t{min(row_block, row_blocks - 1)} * kRowBlockBytes;
   }

@@ -1,4 +1,5 @@
-// The weight-only mainloop: packed weights are decoded in registers and meet 16-bit activations in wgmma.
+// The weight-only mainloop: it decodes packed weights in registers, and multiplies them by 16-bit
+// activations.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +19,8 @@ struct WeightOnlyMainloop {
   static constexpr bool kLeavesRoom = false;
   using Weights = TiledWeights<Decoder::kBits>;
 
-  /// A K block is two weight tiles along K. Large stages would leave the pipeline too few, so they hold one.
+  /// A stage holds the two weight tiles of a K block. With many tokens it holds one, so that enough stages
+  /// fit.
   static constexpr int kStageTiles = kTile.tokens > 128 ? 1 : 2;
   static constexpr int kStagesPerKBlock = kTilesPerKBlock / kStageTiles;
 

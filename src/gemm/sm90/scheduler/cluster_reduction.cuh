@@ -1,8 +1,9 @@
-// Split-K within a cluster: its CTAs share one tile, and their partial sums meet in shared memory.
+// Cluster split-K: the CTAs of a cluster share one tile, and add up their partial sums in distributed shared
+// memory.
 //
-// The parts of the tile, and then its consumer warps, are dealt evenly among the CTAs. A warp sends each part
-// that is not its own to the like warp of the owner. It lands in the pipeline, which is idle by then, since
-// such a CTA has no second tile.
+// The tile's parts, and then its consumer warps, are divided evenly among the CTAs. A warp sends each part
+// that another CTA owns to the same warp of that CTA. The data lands in the pipeline's stages, which are idle
+// by then, since such a CTA has no second tile.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +15,7 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Makes the second part's sums the first.
+/// Moves the accumulators of the second part to the front.
 template <TileShape kTile>
 __device__ __forceinline__ void next_part(float (&acc)[kTile.accumulators()]) {
 #pragma unroll
@@ -30,27 +31,27 @@ class ClusterReduction {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
  public:
-  /// The room that `reduce` needs.
+  /// The shared memory that `reduce` needs.
   static constexpr int kBytes = kParts * kConsumerWarps * kSlotBytes;
 
-  /// For one thread, before the barriers of the pipeline are initialised and fenced.
+  /// One thread calls this, before the pipeline's barriers are initialized and fenced.
   __device__ static void initialize() {
     for (int warp = 0; warp < kConsumerWarps; ++warp) barrier(warp).init(1);
   }
 
-  /// For all consumer threads of the cluster's `ctas`. Returns the part that this warp must store, whose
-  /// whole sums are then the first ones; or -1.
+  /// All consumer threads of the cluster's `ctas` call this. It returns the part that this warp must store,
+  /// whose totals are then at the front of `acc`, or -1 if there is none.
   __device__ __forceinline__ static int reduce(int ctas, std::byte* room,
                                                float (&acc)[kTile.accumulators()]) {
     const int warp = uniform(threadIdx.x / 32);
     const int rank = cute::block_rank_in_cluster();
-    const int share = kParts * kConsumerWarps >> (__ffs(ctas) - 1);  // of the warps
+    const int share = kParts * kConsumerWarps >> (__ffs(ctas) - 1);  // the warps whose part one CTA owns
     const int group = warp * ctas / (kParts * kConsumerWarps);
     const auto slot = [&](int sender) {
       return reinterpret_cast<float4*>(room + ((sender - group) * share + warp) * kSlotBytes) +
              threadIdx.x % 32;
     };
-    cute::cluster_arrive_relaxed();  // the producers have ended, and do not count
+    cute::cluster_arrive_relaxed();  // the producers have exited, so the barrier does not wait for them
     cute::cluster_wait();
 
 #pragma unroll

@@ -1,9 +1,9 @@
-// Deterministic split-K: partial sums pass through the caller's scratch memory, from warp to like warp, and
-// are added in the order of their slots.
+// Deterministic split-K through the caller's workspace. A warp passes its partial sums to the same warp of
+// another CTA, which adds them in the order of their slots.
 //
-// The scratch starts out with unknown contents, and clearing it would cost a launch. So sums are announced by
-// writing a random 64-bit nonce, new for each launch. The reader erases it, which lets a graph replay the
-// same launch.
+// The workspace starts out with unknown contents, and clearing it would cost a launch. So a writer marks its
+// sums as ready with a nonce: a random 64-bit number that is new for each launch. The reader erases the
+// nonce, which lets a graph replay the same launch.
 #pragma once
 
 #include <cstddef>
@@ -15,12 +15,12 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Adds the float4 `load(i)` to sums 4i .. 4i + 3, for the whole warp.
+/// Adds the float4 `load(i)` to accumulators 4i .. 4i + 3. The whole warp must call it.
 template <int kCount, class Load>
 __device__ __forceinline__ void add_vectors(float* acc, Load load) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
-    if (kCount > 64 && i > 0 && i % 32 == 0) __syncwarp();  // or the loads take every register
+    if (kCount > 64 && i > 0 && i % 32 == 0) __syncwarp();  // limits the loads in flight, and their registers
     const float4 part = load(i / 4);
     acc[i] += part.x, acc[i + 1] += part.y, acc[i + 2] += part.z, acc[i + 3] += part.w;
   }
@@ -44,15 +44,15 @@ class Slots {
   Entry* first_;
 };
 
-/// For narrow tiles, where latency is all. A packet holds two sums and the nonce, and is written and read
-/// whole: so it needs no fence, and the read that finds it also delivers it.
+/// For narrow tiles, where latency matters most. A packet holds two sums and the nonce, and is written and
+/// read atomically. So it needs no fence, and the load that sees the nonce also has the data.
 template <TileShape kTile>
 class PacketReduction {
   static constexpr int kPackets = kTile.accumulators() / 2;
   static constexpr int kPeersAtOnce = kPackets <= 2 ? 4 : 3;
 
  public:
-  /// Lanes that hold only tokens past the last stay out, and those that remain are neighbours in memory.
+  /// Lanes whose tokens all lie past the last one do nothing. The packets of the others are contiguous.
   __device__ PacketReduction(const Scratch& scratch, int cta, int tokens)
       : slots_(scratch, cta, threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4),
         nonce_(scratch.nonce),
@@ -98,7 +98,7 @@ class PacketReduction {
   bool active_;
 };
 
-/// For wide tiles, where bytes count: a warp writes its sums, and then one nonce after them.
+/// For wide tiles, where bandwidth matters most. A warp writes its sums, and then one nonce as a flag.
 template <TileShape kTile>
 class FlagReduction {
   static constexpr int kVectors = kTile.accumulators() / 4;
@@ -142,7 +142,7 @@ class FlagReduction {
   int cta_;
 };
 
-/// publish(slot, sums) publishes sums; reduce(first, end, sums) adds those of [first, end).
+/// publish(slot, acc) writes partial sums, and reduce(first, end, acc) adds those of the slots [first, end).
 template <TileShape kTile>
 using GlobalReduction =
     std::conditional_t<kTile.sends_packets(), PacketReduction<kTile>, FlagReduction<kTile>>;

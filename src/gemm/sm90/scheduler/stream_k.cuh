@@ -48,7 +48,7 @@ class StreamKScheduler {
     const WorkTile& tile = work_.work_tile();
     int part = 0;
     int end_part = kTile.parts();
-    // With branches that it knows to be uniform, the compiler keeps descriptors in the uniform registers.
+    // With branches that it knows to be uniform, the compiler keeps descriptors in uniform registers.
     if (kTile.cluster == 1 && params.schedule.cluster_splits > 1) {
       part = uniform(ClusterReduction<kTile>::reduce(params.schedule.cluster_splits, shared, acc));
       if (part < 0) return false;

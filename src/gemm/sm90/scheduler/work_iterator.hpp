@@ -1,4 +1,4 @@
-// How a CTA finds its way through a schedule. Host and device.
+// Iterating over a CTA's share of a schedule, on host or device.
 #pragma once
 
 #include <algorithm>
@@ -10,8 +10,8 @@
 
 namespace hemibit::cuda::sm90 {
 
-/// Divides any int that is not negative with one multiplication. A GPU takes 0.1 us for a true division, and
-/// a CTA's first load would wait for five in a row.
+/// Divides a non-negative int by a constant, with one multiplication. A GPU takes 0.1 us for a true division,
+/// and a CTA's first load would wait for five in a row.
 class Divisor {
  public:
   /// `value` is positive.
@@ -29,8 +29,7 @@ class Divisor {
   std::uint32_t multiplier_;
 };
 
-/// A schedule with what its iterators divide by. Tiles are numbered in groups, each `raster_group` token
-/// tiles wide.
+/// A schedule with the divisors that its iterators need, computed once on the host.
 struct PreparedSchedule : Schedule {
   explicit PreparedSchedule(const Schedule& schedule)
       : Schedule(schedule),
@@ -44,7 +43,7 @@ struct PreparedSchedule : Schedule {
         by_raster_group(raster_group),
         by_last_width(((token_tiles - 1) % raster_group) + 1) {}
 
-  /// floor(worker * split K blocks / workers).
+  /// floor(worker * split_tiles * k_blocks / workers).
   [[nodiscard]] HEMIBIT_HD int run_begin(int worker) const {
     return (worker * run_k_blocks) + (worker * longer_runs / by_workers);
   }
@@ -55,7 +54,7 @@ struct PreparedSchedule : Schedule {
   }
 
   int run_k_blocks;
-  int longer_runs;  ///< which have one K block more
+  int longer_runs;  ///< the number of runs that have one more K block
   Divisor by_worker_width;
   Divisor by_workers;
   Divisor by_k_blocks;
@@ -65,23 +64,23 @@ struct PreparedSchedule : Schedule {
   Divisor by_last_width;
 };
 
-/// Steps [begin, end) of a cluster's share of one tile.
+/// The K blocks [begin, end) of one output tile, which one cluster computes.
 struct WorkTile {
   int row_tile;
-  int token_tile;  ///< in widths of one CTA
+  int token_tile;  ///< counted in tiles of one CTA
   int begin;
   int end;
-  int slot;        ///< of the scratch memory
-  int first_peer;  ///< the sums in the slots [first_peer, slot) complete the tile; or -1
+  int slot;        ///< where its partial sums go in the workspace
+  int first_peer;  ///< it adds the slots [first_peer, slot) to its own sums; or -1
 
-  /// If not, the worker hands its sums over in its slot.
+  /// Whether this worker stores the tile. If not, it publishes its partial sums in its slot.
   [[nodiscard]] HEMIBIT_HD bool finishes() const { return first_peer >= 0; }
 };
 
 /// Walks one cluster's work tiles, in order. The producer and each consumer have their own.
 class WorkIterator {
  public:
-  WorkIterator() = default;  // trivial, as shared memory demands
+  WorkIterator() = default;  // a __shared__ variable needs a trivial constructor
 
   /// Starts on the first work tile; every worker has one.
   HEMIBIT_HD WorkIterator(const PreparedSchedule& schedule, int cluster)

@@ -8,6 +8,7 @@
 #include "base/bits.hpp"
 #include "base/require.hpp"
 #include "formats/tiles.hpp"
+#include "gemm/sm90/tuning/tile_cost.hpp"
 
 namespace hemibit::cuda::sm90 {
 namespace {
@@ -15,22 +16,22 @@ namespace {
 constexpr int kMaxSplits = 16;
 constexpr int kMaxWorkerWidth = 4;
 
-/// The most tiles, and the most split K blocks: kernels count them in int.
+/// The kernels count tiles and split K blocks in int, so neither may exceed this.
 constexpr std::int64_t kMaxCount = 1 << 30;
 
-/// Prefetches queue ahead of the first loads, which only a long run that waits for memory can afford.
+/// Prefetches delay the first real loads. Only a long run that is bound by memory gains from many.
 int prefetch_k_blocks(const Problem& problem, TileShape tile, const Schedule& s) {
   if (tile.tokens > 128 || problem.m > tile.tokens) return 1;
   return static_cast<int>(std::clamp<std::int64_t>(s.longest_run() / 5, 2, 14));
 }
 
-/// The K blocks to take off each of a helper's `rounds` tiles, so that it finishes with their owners.
+/// How many K blocks a helper takes from each of its `rounds` tiles, so that it finishes with their owners.
 int helped_k_blocks(TileShape tile, int k_blocks, int rounds) {
   const int k_blocks_to_publish = tile.tokens > 128 ? 4 : 3;
   return (k_blocks - (rounds * k_blocks_to_publish)) / (rounds + 1);
 }
 
-/// Calls `consider` with each schedule of this tile that is worth estimating.
+/// Calls `consider` with each schedule that this tile shape can have.
 template <class Consider>
 void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Consider consider) {
   const auto row_tiles = ceil_div<std::int64_t>(problem.n, std::int64_t{kCtaRows} * tile.cluster);
@@ -38,7 +39,7 @@ void for_each_schedule(const Problem& problem, TileShape tile, int sm_count, Con
   const int capacity = sm_count / tile.cluster;
   if (row_tiles * token_tiles > kMaxCount || capacity == 0) return;
 
-  // A wave reads the fewest bytes if it has about as many of tokens as of weights.
+  // A wave reads the fewest bytes if its tokens and its weights are about the same size.
   const int raster_group = problem.math == Math::k16Bit ? 4 : 8;
   Schedule s{.tokens = static_cast<int>(problem.m),
              .row_tiles = static_cast<int>(row_tiles),

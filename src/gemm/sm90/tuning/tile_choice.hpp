@@ -30,8 +30,8 @@ constexpr bool multiplies_sparse_tokens(std::int64_t tokens, Accumulation accumu
 /// Which operand is 2:4, and so wgmma's A operand. For activations, a Problem has m and n exchanged.
 enum class Sparse : std::uint8_t { kNeither, kWeights, kActivations };
 
-/// Multicast pays where L2 is the limit: in the widest tiles that need no decoding, and in more of those of
-/// sparse activations, whose dense operand is the weights.
+/// Whether a kernel is compiled for this tile shape. Multicast pays only where L2 bandwidth is the limit: in
+/// the widest tiles that need no decoding, and also in narrower ones when the activations are sparse.
 constexpr bool is_compiled(TileShape tile, Math math, int weight_bits, Sparse sparse = Sparse::kNeither) {
   if (sparse == Sparse::kActivations && tile.tokens < 32) return false;
   if (math == Math::kInvariantFp8) return tile.cluster == 1 && tile.tokens != 96 && tile.tokens != 192;
@@ -44,7 +44,7 @@ struct Problem {
   std::int64_t m;
   std::int64_t n;
   std::int64_t k;
-  int bits;  ///< of a weight
+  int bits;  ///< that a column of wgmma's A operand takes
   Math math = Math::k16Bit;
   Sparse sparse = Sparse::kNeither;
   bool follows_quantizer = false;
@@ -71,9 +71,6 @@ std::string name_of(const Choice& choice);
 
 /// The SMs that clusters of this size are sure to fill.
 int sms_for_clusters(int sm_count, int size);
-
-/// Good for ranking only. Defined in tile_cost.cpp.
-double estimated_microseconds(const Problem& problem, int sm_count, const Choice& choice);
 
 struct Candidate {
   Choice choice;

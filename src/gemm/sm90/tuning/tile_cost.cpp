@@ -1,6 +1,5 @@
-// The estimate that ranks the choices. Its costs, in microseconds, are fitted to timings of every candidate
-// (tools/tile_sweep.cpp) on an H100, for layers of 64 x 3584 to 57344 x 8192 at 1 to 2048 tokens. They are
-// fitted for the ranking, so the estimate is no prediction of a time.
+#include "gemm/sm90/tuning/tile_cost.hpp"
+
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -8,79 +7,14 @@
 #include <numeric>
 
 #include "base/bits.hpp"
-#include "gemm/sm90/tuning/tile_choice.hpp"
 
 namespace hemibit::cuda::sm90 {
 namespace {
 
-/// A cost that grows with the width of the tile.
-struct Cost {
-  double fixed;
-  double per_token;
+constexpr double kMegabyte = 1e6;
+constexpr double kL2Megabytes = 50;
 
-  [[nodiscard]] constexpr double of(double tokens) const { return fixed + (per_token * tokens); }
-};
-
-/// A K block of each mainloop, as the three things that can limit it see it.
-struct StepCost {
-  Cost issue;
-  double tensor_per_token;
-  double power_per_token;  ///< this one is shared out among all SMs, idle ones too
-};
-
-constexpr StepCost kDecodeStep{{0.242, 0.00196}, 0.0036, 0.00189};
-constexpr StepCost kFp8Step{{0.201, 0.000675}, 0.00194, 0.0022};
-constexpr StepCost kWidenStep{{0.285, 0.00043}, 0.00214, 0.00194};
-constexpr StepCost kSparseStep{{0.163, 0.000268}, 0.000933, 0.000733};
-constexpr double kSparsePromotionPerToken = 0.000277;  // a dense K block's wgmmas hide it
-constexpr double kMulticastSlowdown = 1.02;            // two CTAs wait for each other's consumers
-constexpr double kMulticastStart = 1.5;
-constexpr double kWideWideningStart = 0.42;  // the quantizer neither fits beside it nor places it
-
-/// What depends on the kernels around this one: another GEMM, or a quantizer.
-struct Surroundings {
-  Cost publish;
-  Cost merge;  ///< for each doubling of a cluster
-  double cta;
-  double idle_sms;  ///< the share that reading takes longer for each share of the SMs that is idle
-};
-
-constexpr Surroundings kBetweenProducts{
-    .publish = {0.286, 0.0069}, .merge = {0.0758, 0.00426}, .cta = 0.00198, .idle_sms = 0.227};
-constexpr Surroundings kAfterQuantizer{
-    .publish = {0.747, 0.0102}, .merge = {0.013, 0.006}, .cta = 0.00195, .idle_sms = 0};
-
-// Of leaving the next GEMM no room to start early.
-constexpr double kNoRoom = 0.249;
-constexpr double kNoPrefetch = 0.0143;  // for each microsecond of reading that it could have done
-constexpr double kLongestPrefetch = 6;
-constexpr double kNoRoomForClusters = 0.186;
-
-// Bytes a microsecond.
-constexpr double kMemoryRate = 3.7e6;
-constexpr double kL2Rate = 1.46e7;
-constexpr double kL2RateOfOneSm = 1.55e5;
-constexpr double kMemoryRateOfOneSm = 1.23e5;
-constexpr double kL2Bytes = 50e6;
-constexpr double kWeightsReadAgain = 0.27;
-
-// With sparse activations, the tile's tokens are the weights, and come from memory.
-constexpr double kExchangedL2Load = 1.61;
-constexpr double kExchangedMulticastStart = 0.268;
-
-// Workers at different places along K share less in L2, and the less the more of it the tokens fill.
-constexpr double kOutOfStepLoss = 0.0113;
-constexpr double kOutOfStepLossPerByte = 6.21e-9;
-
-constexpr double kStorePerToken = 0.0127;
-constexpr double kNextTile = 0.581;
-constexpr Cost kCollectPeer{0.0751, 0.00459};
-constexpr double kFence = 0.414;  // before the nonce, which packets do without and helpers have time for
-constexpr Cost kSecondSegment{0.29, 0.0041};
-constexpr double kSeveralNarrowTiles = 0.121;
-constexpr double kNextNarrowestTile = 0.02;
-
-/// Limits overlap, but not perfectly when they are close.
+/// A smooth maximum: limits overlap, but not perfectly when they are close.
 double overlapped(std::initializer_list<double> limits) {
   double sum = 0;
   for (const double limit : limits) sum += limit * limit * limit * limit;
@@ -89,140 +23,173 @@ double overlapped(std::initializer_list<double> limits) {
 
 class Estimate {
  public:
-  Estimate(const Problem& problem, int sm_count, const Choice& choice)
+  Estimate(const Problem& problem, int sm_count, const Choice& choice, const TileCosts& costs)
       : problem_(problem),
         sm_count_(sm_count),
         ctas_(choice.ctas()),
         tile_(choice.shape()),
         s_(choice.schedule),
-        around_(problem.follows_quantizer ? kAfterQuantizer : kBetweenProducts),
+        c_(costs),
         token_tiles_(s_.token_tiles * s_.worker_width),
-        weight_bytes_(1.0 * kCtaRows * kBlockK * problem.bits / 8),
-        token_bytes_(kBlockK * (problem.math == Math::k16Bit ? 2 : 1)),
-        tokens_bytes_(token_bytes_ * static_cast<double>(problem.m) / token_tiles_) {}
+        weight_size_(1.0 * kCtaRows * kBlockK * problem.bits / 8 / kMegabyte),
+        token_size_(kBlockK * (problem.math == Math::k16Bit ? 2 : 1) / kMegabyte),
+        tokens_size_(token_size_ * static_cast<double>(problem.m) / token_tiles_) {}
 
   [[nodiscard]] double microseconds() const {
-    return start() + mainloop() + promotions() + stores() + settling() + crowding() + narrow_tiles();
+    return start() + mainloop() + promotions() + stores() + reduction() + crowding() + narrow_tiles();
   }
 
  private:
-  [[nodiscard]] const StepCost& step_cost() const {
-    if (problem_.math == Math::k16Bit) return kDecodeStep;
-    if (problem_.sparse != Sparse::kNeither) return kSparseStep;
-    return problem_.bits == 8 ? kFp8Step : kWidenStep;
+  struct MainloopCosts {
+    double issue;
+    double issue_per_token;
+    double tensor_per_token;
+    double power_per_token;
+  };
+
+  [[nodiscard]] MainloopCosts mainloop_costs() const {
+    if (problem_.math == Math::k16Bit)
+      return {c_.decode_issue, c_.decode_issue_per_token, c_.decode_tensor_per_token,
+              c_.decode_power_per_token};
+    if (problem_.sparse != Sparse::kNeither)
+      return {c_.sparse_issue, c_.sparse_issue_per_token, c_.sparse_tensor_per_token,
+              c_.sparse_power_per_token};
+    if (widens())
+      return {c_.widen_issue, c_.widen_issue_per_token, c_.widen_tensor_per_token, c_.widen_power_per_token};
+    return {c_.fp8_issue, c_.fp8_issue_per_token, c_.fp8_tensor_per_token, c_.fp8_power_per_token};
   }
 
-  [[nodiscard]] bool is_exchanged() const { return problem_.sparse == Sparse::kActivations; }
+  [[nodiscard]] bool widens() const {
+    return problem_.math != Math::k16Bit && problem_.sparse == Sparse::kNeither && problem_.bits < 8;
+  }
 
-  /// A CTA finds in L2 what more than two of them read.
-  [[nodiscard]] double step_bytes_from_memory() const {
-    if (is_exchanged()) return problem_.n <= std::int64_t{2} * kCtaRows ? tokens_bytes_ / tile_.cluster : 0;
-    return token_tiles_ <= 2 ? weight_bytes_ : 0;
+  /// With sparse activations, the tile's tokens are really the weights, and come from memory.
+  [[nodiscard]] bool is_swapped() const { return problem_.sparse == Sparse::kActivations; }
+
+  /// What more than two CTAs read is counted as coming from L2.
+  [[nodiscard]] double k_block_size_from_memory() const {
+    if (is_swapped()) return problem_.n <= std::int64_t{2} * kCtaRows ? tokens_size_ / tile_.cluster : 0;
+    return token_tiles_ <= 2 ? weight_size_ : 0;
   }
 
   [[nodiscard]] double k_block() const {
-    const double tokens = tile_.tokens;
-    const double math = std::max(step_cost().issue.of(tokens), step_cost().tensor_per_token * tokens);
-    return overlapped({math * (tile_.cluster > 1 ? kMulticastSlowdown : 1),
-                       (weight_bytes_ + tokens_bytes_) / kL2RateOfOneSm,
-                       step_bytes_from_memory() / kMemoryRateOfOneSm});
+    const MainloopCosts loop = mainloop_costs();
+    const double math =
+        std::max(loop.issue + (loop.issue_per_token * tile_.tokens), loop.tensor_per_token * tile_.tokens);
+    return overlapped({math * (1 + (tile_.cluster > 1 ? c_.multicast_slowdown : 0)),
+                       (weight_size_ + tokens_size_) * c_.l2_of_one_sm,
+                       k_block_size_from_memory() * c_.memory_of_one_sm});
   }
 
   [[nodiscard]] double memory() const {
     const std::int64_t bytes =
-        is_exchanged() ? problem_.m * problem_.k : problem_.n * problem_.k / 8 * problem_.bits;
-    const double passes = 1 + ((is_exchanged() ? s_.row_tiles : token_tiles_) > 1 ? kWeightsReadAgain : 0);
-    const double idle = 1 - (static_cast<double>(ctas_) / sm_count_);
-    return passes * static_cast<double>(bytes) / kMemoryRate * (1 + (around_.idle_sms * idle));
+        is_swapped() ? problem_.m * problem_.k : problem_.n * problem_.k / 8 * problem_.bits;
+    const double passes = 1 + ((is_swapped() ? s_.row_tiles : token_tiles_) > 1 ? c_.weights_read_again : 0);
+    const double idle = problem_.follows_quantizer ? 0 : 1 - (static_cast<double>(ctas_) / sm_count_);
+    return passes * static_cast<double>(bytes) / kMegabyte * c_.memory * (1 + (c_.idle_sms * idle));
   }
 
-  [[nodiscard]] double out_of_step_loss() const {
+  /// Workers at different positions along K share less in L2, the more so as the tokens fill it.
+  [[nodiscard]] double misalignment_loss() const {
     if (!s_.straddles() || tile_.tokens < 128) return 0;
     const double apart = 1 - (static_cast<double>(std::gcd(s_.workers, s_.split_tiles)) / s_.workers);
     const std::int64_t tokens =
         std::min(problem_.m, std::int64_t{s_.raster_group} * s_.worker_width * tile_.tokens);
-    const double bytes = std::min(static_cast<double>(tokens * s_.k_blocks) * token_bytes_, kL2Bytes);
-    return apart * apart * (kOutOfStepLoss + (kOutOfStepLossPerByte * bytes)) * s_.split_tiles / s_.tiles();
+    const double size = std::min(static_cast<double>(tokens * s_.k_blocks) * token_size_, kL2Megabytes);
+    return apart * apart * (c_.misaligned_k + (c_.misaligned_k_per_megabyte * size)) * s_.split_tiles /
+           s_.tiles();
   }
 
   [[nodiscard]] double mainloop() const {
-    const double one_step = k_block();
+    const double one_k_block = k_block();
     const double reading = memory();
-    const double busiest = static_cast<double>(s_.longest_run()) * one_step;
-    const double all_steps = static_cast<double>(s_.tiles()) * s_.k_blocks * tile_.cluster * s_.worker_width;
-    const double shared_bytes = tokens_bytes_ / tile_.cluster * (is_exchanged() ? kExchangedL2Load : 1);
-    const double l2 = all_steps * (weight_bytes_ + shared_bytes) / kL2Rate;
-    const double power = all_steps / sm_count_ * step_cost().power_per_token * tile_.tokens;
+    const double busiest = static_cast<double>(s_.longest_run()) * one_k_block;
+    const double all_k_blocks =
+        static_cast<double>(s_.tiles()) * s_.k_blocks * tile_.cluster * s_.worker_width;
+    const double shared_size = tokens_size_ / tile_.cluster * (1 + (is_swapped() ? c_.swapped_l2 : 0));
+    const double l2 = all_k_blocks * (weight_size_ + shared_size) * c_.l2;
+    const double power = all_k_blocks / sm_count_ * mainloop_costs().power_per_token * tile_.tokens;
 
     // A last wave of few SMs cannot keep memory busy.
     const int last_wave = (s_.tiles() - s_.split_tiles) % s_.workers;
     const double starved =
-        last_wave > 0 ? std::max(0.0, (s_.k_blocks * one_step) - (reading * last_wave / s_.tiles())) : 0;
-    return overlapped({busiest, reading + starved, l2, power}) * (1 + out_of_step_loss());
+        last_wave > 0 ? std::max(0.0, (s_.k_blocks * one_k_block) - (reading * last_wave / s_.tiles())) : 0;
+    return overlapped({busiest, reading + starved, l2, power}) * (1 + misalignment_loss());
   }
 
   [[nodiscard]] double stores() const {
     const int tiles = s_.whole_waves() + ceil_div(s_.split_tiles, s_.workers);
-    return (tiles * kStorePerToken * tile_.tokens) + ((tiles - 1) * kNextTile);
+    return (tiles * c_.store_per_token * tile_.tokens) + ((tiles - 1) * c_.next_tile);
   }
 
-  /// Of split tiles.
-  [[nodiscard]] double settling() const {
+  [[nodiscard]] double reduction() const {
     if (s_.split_tiles == 0) return 0;
-    if (s_.cluster_splits > 1) return std::log2(s_.cluster_splits) * around_.merge.of(tile_.tokens);
-
-    // Packets are half nonces, but are sent only for tokens that exist.
+    const bool after_quantizer = problem_.follows_quantizer;
+    if (s_.cluster_splits > 1) {
+      return std::log2(s_.cluster_splits) *
+             (after_quantizer
+                  ? c_.cluster_after_quantizer + (c_.cluster_after_quantizer_per_token * tile_.tokens)
+                  : c_.cluster + (c_.cluster_per_token * tile_.tokens));
+    }
+    // Half of a packet is its nonce, but packets are sent only for the tokens that exist.
     const auto sent = static_cast<double>(
         tile_.sends_packets() ? 2 * std::min<std::int64_t>(problem_.m + 1, tile_.tokens) : tile_.tokens);
-    const double fence = tile_.sends_packets() || s_.has_helpers() ? 0 : kFence;
-    return around_.publish.of(sent) + fence + (s_.most_peers() * kCollectPeer.of(sent)) +
-           (s_.straddles() ? kSecondSegment.of(tile_.tokens) : 0);
+    const double publish = after_quantizer
+                               ? c_.publish_after_quantizer + (c_.publish_after_quantizer_per_token * sent)
+                               : c_.publish + (c_.publish_per_token * sent);
+    // Packets need no fence before their nonce, and helpers have time to spare for one.
+    const double fence = tile_.sends_packets() || s_.has_helpers() ? 0 : c_.fence;
+    const double second =
+        s_.straddles() ? c_.second_work_tile + (c_.second_work_tile_per_token * tile_.tokens) : 0;
+    return publish + fence + second + (s_.most_peers() * (c_.peer + (c_.peer_per_token * sent)));
   }
 
-  /// Without a quantizer between them, the next GEMM can start early only on SMs that this one leaves
-  /// free.
+  /// Without a quantizer between them, the next GEMM can start early only on SMs that this one leaves free.
   [[nodiscard]] double crowding() const {
-    double cost = around_.cta * ctas_;
-    if (problem_.follows_quantizer) return cost;
-    if (2 * ctas_ > sm_count_) cost += kNoRoom + (kNoPrefetch * std::min(memory(), kLongestPrefetch));
+    constexpr double kLongestPrefetch = 6;
+    if (problem_.follows_quantizer) return c_.cta_after_quantizer * ctas_;
+    double cost = c_.cta * ctas_;
+    if (2 * ctas_ > sm_count_) cost += c_.no_room + (c_.no_prefetch * std::min(memory(), kLongestPrefetch));
     // The largest clusters can fill about 7/8 of the SMs.
-    if (s_.cluster_splits == kConsumerWarps && 16 * ctas_ > 7 * sm_count_) cost += kNoRoomForClusters;
+    if (s_.cluster_splits == kConsumerWarps && 16 * ctas_ > 7 * sm_count_) cost += c_.no_room_for_clusters;
     return cost;
   }
 
-  /// Of cutting the tokens into several tiles where a wider one would hold them.
+  /// The cost of cutting the tokens into several tiles where a wider one would hold them.
   [[nodiscard]] double narrow_tiles() const {
     if (token_tiles_ == 1 || tile_.tokens >= 128) return 0;
-    return kSeveralNarrowTiles + (tile_.tokens <= 16 ? kNextNarrowestTile * (token_tiles_ - 1) : 0);
+    return c_.several_narrow_tiles + (tile_.tokens <= 16 ? c_.next_narrowest_tile * (token_tiles_ - 1) : 0);
   }
 
+  /// A dense K block's wgmmas take long enough to hide its promotion.
   [[nodiscard]] double promotions() const {
     if (problem_.sparse == Sparse::kNeither || tile_.promotion(problem_.math) == Promotion::kNever) return 0;
-    return kSparsePromotionPerToken * tile_.tokens * static_cast<double>(s_.longest_run());
+    return c_.sparse_promotion_per_token * tile_.tokens * static_cast<double>(s_.longest_run());
   }
 
   [[nodiscard]] double start() const {
-    if (tile_.cluster > 1) return is_exchanged() ? kExchangedMulticastStart : kMulticastStart;
-    return &step_cost() == &kWidenStep && tile_.tokens > 64 ? kWideWideningStart : 0;
+    if (tile_.cluster > 1) return is_swapped() ? c_.swapped_multicast_start : c_.multicast_start;
+    return widens() && tile_.tokens > 64 ? c_.wide_widen_start : 0;
   }
 
-  Problem problem_;
+  const Problem& problem_;
   int sm_count_;
   int ctas_;
   TileShape tile_;
-  Schedule s_;
-  Surroundings around_;
+  const Schedule& s_;
+  const TileCosts& c_;
   int token_tiles_;
-  // Of one K block of a CTA.
-  double weight_bytes_;
-  double token_bytes_;
-  double tokens_bytes_;
+  // The megabytes in one K block of a CTA: of its weights, of one token, and of all its tokens.
+  double weight_size_;
+  double token_size_;
+  double tokens_size_;
 };
 
 }  // namespace
 
-double estimated_microseconds(const Problem& problem, int sm_count, const Choice& choice) {
-  return Estimate(problem, sm_count, choice).microseconds();
+double estimated_microseconds(const Problem& problem, int sm_count, const Choice& choice,
+                              const TileCosts& costs) {
+  return Estimate(problem, sm_count, choice, costs).microseconds();
 }
 
 }  // namespace hemibit::cuda::sm90

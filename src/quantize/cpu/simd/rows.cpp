@@ -52,11 +52,11 @@ HEMIBIT_HD std::uint64_t spread(std::uint64_t octet, int width) {
   return octet;
 }
 
-/// Packs `count` codes, which zeros follow up to a whole octet, into `row`. Overwrites `codes`.
+/// Packs `count` codes into `row`, and overwrites `codes`. They must be padded with zeros to a multiple of 8.
 void write_codes(std::uint8_t* codes, std::int64_t count, int width, std::uint8_t* row) {
   const auto octets = ceil_div<std::int64_t>(count, kCodesPerOctet);
   for (std::int64_t i = 0; i < octets; ++i) store(codes, i, squeeze(load<std::uint64_t>(codes, i), width));
-  // Each store runs past its octet, which the row's last bytes have no room for.
+  // Each store runs past its eight codes, which would overrun the row, so they go through a buffer.
   std::uint8_t packed[kChunkCols] = {};
   for (std::int64_t i = 0; i < octets; ++i) store(packed + (i * width), 0, load<std::uint64_t>(codes, i));
   std::memcpy(row, packed, row_bytes(width, count));

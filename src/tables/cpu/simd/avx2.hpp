@@ -1,5 +1,5 @@
 // Quicker forms of the table codecs for AVX2, which cannot narrow a vector or shift its lanes apart as
-// cheaply as AVX-512 can. They give the bytes of the codecs in src/formats.
+// cheaply as AVX-512 can. They give the same bytes as the codecs in tables/row_codecs.hpp.
 #pragma once
 
 #if defined(__AVX2__) && !defined(__AVX512BW__)
@@ -19,7 +19,8 @@ HEMIBIT_HD __m256i interleaved_bytes(const Integers& integers, const Pack& pack)
   return pack(low, kVectors > 2 ? _mm256_packs_epi32(integers(2), integers(3)) : low);
 }
 
-/// Puts such bytes in order, and stores their low kBits, which must be all they have.
+/// Puts the result of `interleaved_bytes` in order, and stores kBits of each byte. The other bits must be
+/// zero.
 template <int kBits, int kVectors>
 HEMIBIT_HD void store_interleaved(std::uint8_t* target, std::int64_t count, __m256i bytes) {
   const auto weights = [](int bits) { return _mm256_set1_epi16(static_cast<short>(1 | (256 << bits))); };

@@ -10,7 +10,7 @@
 namespace hemibit::cpu::HEMIBIT_CPU_TARGET {
 namespace {
 
-/// How many vectors one walk through a bag can sum. The widest tile pays even if some sums stay in memory.
+/// The numbers of vectors that one walk through a bag can sum. The widest is worth it even if it spills.
 using TileSizes = std::conditional_t<(kLanes > 4), std::integer_sequence<int, 1, 2, 3, 4, 6, 8, 12, 16>,
                                      std::integer_sequence<int, 1, 2>>;
 
@@ -125,8 +125,8 @@ HEMIBIT_HD bool is_plain(const ConstTable& table, const Bags& bags, std::int64_t
          table.stride == cols + kScaleBytes<Int8Rows> && bags.padding_index == -1;
 }
 
-/// For plain rows of one tile, whose layout becomes constants. The general walk has too few registers for it,
-/// and borrows those of the busy vector units: it is 10% to 25% slower, and 40% on bags of two rows.
+/// A kernel for plain rows of one tile, whose layout is a compile-time constant. The general kernel runs out
+/// of integer registers and spills to vector ones, so it is 10% to 25% slower, and 40% on bags of two rows.
 template <int kVectors>
 [[gnu::flatten, gnu::noinline]] void pool_plain_bags(ConstTable table, Bags bags, Matrix out, Range range) {
   table.format.scale_first = false;

@@ -116,7 +116,7 @@ template <class Codec, class T>
   for (std::int64_t first = rows.begin; first < rows.end; first += batch) {
     const std::int64_t count = smaller(batch, rows.end - first);
     const T* in = static_cast<const T*>(x.data) + (first * x.stride);
-    auto probe = simd::splat<Floats>(1.0F);  // not zero, or tiny elements would make it slow subnormals
+    auto probe = simd::splat<Floats>(1.0F);  // from zero, tiny elements would give slow subnormals
     for (std::int64_t i = 0; i < count; ++i)
       find_range(in + (i * x.stride), x.cols, lows[i], highs[i], probe);
     Floats lo = reduce_each(lows, kLesser);
@@ -166,7 +166,7 @@ template <class Codec, class T>
     return Row(codec, layout, table.data + (index * table.stride));
   };
   const auto target = [&](std::int64_t i) { return static_cast<T*>(out.data) + (i * out.stride); };
-  // For a row of one to two vectors, finding the way through `write` would be half of the work.
+  // For a row of one or two vectors, the branches in `write` would be half of the work.
   if (const std::int64_t last = out.cols - kLanes; indices.count == 0 && last >= 0 && last <= kLanes) {
     for (std::int64_t i = rows.begin; i < rows.end; ++i) {
       const auto row = row_at(i);

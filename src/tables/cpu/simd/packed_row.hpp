@@ -13,12 +13,12 @@ namespace hemibit::cpu::HEMIBIT_CPU_TARGET {
 /// A lookup asks for the row of the index this far ahead.
 inline constexpr std::int64_t kLookAhead = 16;
 
-/// A codec asks for its floats this far ahead, even those that it writes, since a store waits for its line.
+/// A codec prefetches its floats this far ahead. That includes its outputs, since a store waits for its line.
 inline constexpr std::int64_t kStreamAheadBytes = 1024;
 
-/// Calls `write`, which stores T through `store_decoded` in a function that is not inlined, and returns
-/// whether a finite value may have become infinity. Testing each row first would cost narrow rows a quarter
-/// of their speed, while the processor's conversion to float16 sets its overflow flag for nothing.
+/// Calls `write`, and returns whether it may have rounded a finite value to infinity. `write` must store
+/// through `store_decoded`, in a function that is not inlined. Testing each row beforehand would slow narrow
+/// rows by a quarter, while the processor's conversion to float16 sets its overflow flag at no cost.
 template <class T, class Write>
 HEMIBIT_HD bool may_have_overflowed(const Write& write) {
 #ifdef __AVX2__

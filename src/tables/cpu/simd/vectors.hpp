@@ -137,7 +137,7 @@ HEMIBIT_HD void store_floats(T* target, std::int64_t count, Floats values) {
   }
 }
 
-/// For a row's values, which saturate where that is free. `may_have_overflowed` finds the other cases.
+/// Stores decoded values, and saturates them where that is free. `may_have_overflowed` finds the other cases.
 template <class T>
 HEMIBIT_HD void store_decoded(T* target, std::int64_t count, Floats values) {
   store_floats<T, true>(target, count, values);
