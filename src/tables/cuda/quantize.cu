@@ -1,5 +1,6 @@
 // Packing the rows of a table, and measuring what that lost.
 #include <cstdint>
+#include <type_traits>
 
 #include "tables/backend.hpp"
 #include "tables/cuda/row_groups.cuh"
@@ -19,37 +20,66 @@ __device__ __forceinline__ float max_nan(float a, float b) {
   return a;
 }
 
+using Range = Array<float, 2>;
+
+__device__ __forceinline__ Range join(Range a, Range b) {
+  return {min_nan(a.at[0], b.at[0]), max_nan(a.at[1], b.at[1])};
+}
+
+/// The minimum and the maximum of this thread's pieces of a row. 16-bit elements are compared two at a time.
+template <class P, class T>
+__device__ __forceinline__ Range range_of(const RowWalk& walk, const T* x) {
+  const auto load = [&](std::uint32_t piece) { return P::load(x, piece); };
+  const float infinity = float_of(kFloatInfinityBits);
+  if constexpr (sizeof(T) == 2 && P::kCount % 2 == 0) {
+    using Pair = std::conditional_t<std::is_same_v<T, Float16>, __half2, __nv_bfloat162>;
+    Pair lo{infinity, infinity};
+    Pair hi{-infinity, -infinity};
+    walk(load, [&](std::uint32_t, const auto& elements) {
+#pragma unroll
+      for (int i = 0; i < P::kCount; i += 2) {
+        const auto pair = simd::cast<Pair>(Array<T, 2>{elements.at[i], elements.at[i + 1]});
+        lo = __hmin2_nan(lo, pair);
+        hi = __hmax2_nan(hi, pair);
+      }
+    });
+    return join({lo.x, hi.x}, {lo.y, hi.y});
+  } else {
+    Range range{infinity, -infinity};
+    walk(load, [&](std::uint32_t, const auto& elements) {
+#pragma unroll
+      for (const T element : elements.at) range = join(range, {widen(element), widen(element)});
+    });
+    return range;
+  }
+}
+
 template <bool kAligned, class Codec, class T>
 __device__ __forceinline__ void quantize_row(const Codec& codec, const RowGroups& groups, const RowWalk& walk,
                                              const RowLayout& layout, const T* x, std::uint8_t* packed) {
   using P = Piece<Codec::kBits, kAligned>;
-  using Range = Array<float, 2>;
   const auto load = [&](std::uint32_t piece) { return P::load(x, piece); };
-  const auto join = [](Range a, Range b) {
-    return Range{min_nan(a.at[0], b.at[0]), max_nan(a.at[1], b.at[1])};
-  };
-  Range range{float_of(kFloatInfinityBits), -float_of(kFloatInfinityBits)};
-  walk(load, [&](std::uint32_t, const auto& elements) {
-#pragma unroll
-    for (const T element : elements.at) range = join(range, {widen(element), widen(element)});
-  });
-  range = groups.reduce(range, join);
+  const Range range = groups.reduce(range_of<P>(walk, x), [](Range a, Range b) { return join(a, b); });
   if (groups.row() >= groups.rows) return;
 
   using Scale = Codec::Scale;
   const auto to_scale = [](float value) { return widen(narrow<Scale>(value)); };
   const auto fit = groups.pieces > 0 ? codec.fit(range.at[0], range.at[1], to_scale) : RowFit<float>{};
-  RowScales stored{fit.scale, fit.bias};
-  std::uint32_t code_mask = 0xFF;
-  if (const float largest = max_nan(-range.at[0], range.at[1]); !(largest <= kLargestOrdinary)) {
-    stored = checked_scales(codec, stored, is_finite(largest));
-    if (!is_finite(stored.scale)) code_mask = 0;
-  }
   std::uint8_t* codes = packed + layout.codes;
   walk(load, [&](std::uint32_t piece, const auto& elements) {
     P::store_codes(codes, piece, elements,
-                   [&](float value) { return codec.encode(value, fit.bias, fit.gain) & code_mask; });
+                   [&](float value) { return codec.encode(value, fit.bias, fit.gain); });
   });
+  RowScales stored{fit.scale, fit.bias};
+  if (const float largest = max_nan(-range.at[0], range.at[1]); !(largest <= kLargestOrdinary)) {
+    stored = checked_scales(codec, stored, is_finite(largest));
+    if (!is_finite(stored.scale)) {
+      walk([](std::uint32_t) { return 0; },
+           [&](std::uint32_t piece, int) {
+             P::store_codes(codes, piece, Array<T, P::kCount>{}, [](float) { return 0; });
+           });
+    }
+  }
   if (walk.thread != 0) return;
   store_aligned<P::kCodeBytes>(packed + layout.scales,
                                Array<Scale, 2>{narrow<Scale>(stored.scale), narrow<Scale>(stored.bias)});
