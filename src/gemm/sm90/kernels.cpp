@@ -99,30 +99,20 @@ FirstWeights first_weights(const Choice& choice, const Gemm& gemm) {
           .lines = static_cast<int>(std::min({kMostRunBytes, affordable, last_run}) / kCacheLineBytes)};
 }
 
-QuantizerHints quantizer_hints(const Gpu& gpu, const Choice& choice, const Gemm& gemm) {
+QuantizerHints quantizer_hints(const Choice& choice, const Gemm& gemm) {
   const TileShape tile = choice.shape();
-  // With fewer CTAs, or nearly all SMs taken, their places matter less than an early start.
-  const bool places_matter = 2 * choice.ctas() > gpu.sm_count && 8 * choice.ctas() < 7 * gpu.sm_count;
-  const bool is_narrow = tile.tokens <= 64;
-  // Such CTAs end so far apart that the first leave before the next kernel can keep their SMs.
-  const bool ends_raggedly = is_narrow && gemm.m() <= tile.tokens && choice.schedule.longest_run() >= 32 &&
-                             !gemm.w.format.is_sparse() && !gemm.has_tiled_fp6();
   return {.tiled_order = gemm.has_tiled_fp6(),
           .first_weights = first_weights(choice, gemm),
-          .ctas = choice.ctas(),
-          .has_room = tile.leaves_room(tile.promotion(math_of(gemm.accumulation)), gemm.has_tiled_fp6()),
-          .keeps_idle_sms = is_narrow,
-          .holds_product_back = places_matter && ends_raggedly};
+          .has_room = tile.leaves_room(tile.promotion(math_of(gemm.accumulation)), gemm.has_tiled_fp6())};
 }
 
 KernelPlan plan(const Context& /*context*/, const Gemm& gemm) {
-  const Gpu gpu = current_gpu();
-  const Choice choice = choose(problem_of(gemm), gpu.sm_count);
-  return {.workspace_bytes =
-              choice.scratch_bytes() + as_tma(a_of(gemm)).copy_bytes() + tma_b_of(gemm).copy_bytes(),
-          .quantizer =
-              gemm.x.form == Input::Form::kQuantize ? quantizer_hints(gpu, choice, gemm) : QuantizerHints{},
-          .config = choice};
+  const Choice choice = choose(problem_of(gemm), current_gpu().sm_count);
+  return {
+      .workspace_bytes =
+          choice.scratch_bytes() + as_tma(a_of(gemm)).copy_bytes() + tma_b_of(gemm).copy_bytes(),
+      .quantizer = gemm.x.form == Input::Form::kQuantize ? quantizer_hints(choice, gemm) : QuantizerHints{},
+      .config = choice};
 }
 
 std::string name(const Gemm& gemm, const KernelPlan& plan) {

@@ -20,10 +20,6 @@ constexpr int kChunk = 8;
 constexpr int kMaxThreads = 1024;
 constexpr int kThreadsBesideGemm = 256;  // the threads of 64 registers that fit beside a GEMM's CTA
 
-/// Shared memory that a block can claim, though it uses none: a narrow tile's CTA fits beside one such block,
-/// but not beside the two or more on an idle SM.
-constexpr int kBallastBytes = 56 << 10;
-
 /// The chunks that a thread holds in registers. Any columns beyond those are read twice.
 template <class T>
 constexpr int kHeldChunks = 128 / (kChunk * sizeof(T));
@@ -34,8 +30,6 @@ struct Job {
   std::int64_t stride;
   float* scale;
   bool tiled_order;
-  bool holds_product_back;
-  int spare_blocks;  ///< the first ones, which have no rows
   FirstWeights next;
 };
 
@@ -178,20 +172,17 @@ template <class T, __nv_fp8_interpretation_t kCode, bool kWhole>
 __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_constant__ Job job) {
   using Values = Chunk<T, kWhole>;
   // The GEMM that follows fetches weights while this kernel waits and works.
-  if (!job.holds_product_back) launch_dependents();
-  const int block = static_cast<int>(blockIdx.x) - job.spare_blocks;
-  const std::int64_t wanted = std::int64_t{block} * blockDim.y + threadIdx.y;
+  launch_dependents();
+  const std::int64_t wanted = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const std::int64_t row = min(wanted, job.x.rows - 1);  // spare lanes still take part in the shuffles
-  const T* const values = static_cast<const T*>(job.x.data) + max(row, std::int64_t{0}) * job.x.stride;
+  const T* const values = static_cast<const T*>(job.x.data) + row * job.x.stride;
   const int first = threadIdx.x * kChunk;
   const int step = blockDim.x * kChunk;
   const int held_cols = kHeldChunks<T> * step;
   const int line = threadIdx.x * kCacheLineBytes / sizeof(T);
-  if (block >= 0 && line < job.x.cols) prefetch_line(values + line);
+  if (line < job.x.cols) prefetch_line(values + line);
   prefetch(job.next);
   wait_for_dependencies();
-  launch_dependents();
-  if (block < 0) return;
 
   Values held[kHeldChunks<T>];
 #pragma unroll
@@ -226,8 +217,9 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_fp8_kernel(const __grid_
   }
 }
 
-/// Few rows are a matter of latency. Where one block beside a GEMM can hold an SM's share of them, it does.
-/// Else blocks are so large that they cannot crowd onto the first SMs that a GEMM leaves.
+/// With few rows, latency matters most. If one block that fits beside the GEMM's CTA can hold an SM's share
+/// of the rows, it gets that share. Otherwise blocks are made so large that an SM holds no more than its
+/// share.
 dim3 block_for(const Gpu& gpu, const Job& job, int held_chunks, bool has_room) {
   const std::int64_t chunks = std::max<std::int64_t>(ceil_div<std::int64_t>(job.stride, kChunk), 1);
   const std::int64_t least = ceil_div<std::int64_t>(chunks, held_chunks);
@@ -243,33 +235,18 @@ dim3 block_for(const Gpu& gpu, const Job& job, int held_chunks, bool has_room) {
   return {lanes, 128 / lanes};
 }
 
-/// The first blocks crowd onto the SMs that the product before them left idle, and the rest go one to an SM.
-/// So the first ones get no rows. With a block on every SM, the next product's CTAs also spread more evenly.
-int spare_blocks(const Gpu& gpu, int blocks, const QuantizerHints& hints) {
-  // A small product crowds nothing, and spare blocks would only delay it.
-  if (4 * hints.ctas <= gpu.sm_count || blocks > gpu.sm_count) return 0;
-  const int idle = gpu.sm_count - hints.ctas;
-  const int on_idle = idle * kMaxThreads / kThreadsBesideGemm;
-  return std::max(gpu.sm_count - blocks, 16 * idle <= gpu.sm_count ? on_idle : 0);
-}
-
 template <class T, __nv_fp8_interpretation_t kCode, bool kWhole>
-void launch_quantizer(const Context& context, Job job, const QuantizerHints& hints) {
-  constexpr auto kKernel = quantize_fp8_kernel<T, kCode, kWhole>;
+void launch_quantizer(const Context& context, const Job& job, const QuantizerHints& hints) {
   const Gpu gpu = current_gpu();
   const dim3 block = block_for(gpu, job, kHeldChunks<T>, hints.has_room);
   const int blocks = static_cast<int>(ceil_div<std::int64_t>(job.x.rows, block.y));
-  job.spare_blocks = spare_blocks(gpu, blocks, hints);
-  const bool has_ballast = hints.keeps_idle_sms && blocks <= gpu.sm_count;
-  if (has_ballast) allow_shared_bytes<kKernel, kBallastBytes>(gpu);
   // The GEMM's shared-memory carveout leaves little L1, which limits the loads in flight. Only few rows can
   // afford it.
   launch_dependent(gpu, stream_of(context),
-                   {.blocks = static_cast<unsigned>(job.spare_blocks + blocks),
+                   {.blocks = static_cast<unsigned>(blocks),
                     .threads = block,
-                    .shared_bytes = has_ballast ? kBallastBytes : 0,
                     .most_shared = job.x.rows <= 4 * gpu.sm_count},
-                   kKernel, job);
+                   quantize_fp8_kernel<T, kCode, kWhole>, job);
 }
 
 }  // namespace
@@ -281,7 +258,6 @@ void quantize_fp8(const Context& context, Format format, ConstMatrix x, std::uin
                 .stride = stride,
                 .scale = scale,
                 .tiled_order = hints.tiled_order,
-                .holds_product_back = hints.holds_product_back,
                 .next = hints.first_weights};
   const bool whole = x.cols % kChunk == 0 &&
                      rows_are_aligned(x.data, x.stride * size_of(x.dtype), sizeof(uint4)) &&

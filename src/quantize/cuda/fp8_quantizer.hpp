@@ -20,17 +20,11 @@ struct FirstWeights {
   int lines = 0;
 };
 
-/// What a quantizer knows of the Hopper product that follows it. It takes the one before it to be alike.
+/// What the GEMM that follows needs from the quantizer.
 struct QuantizerHints {
   bool tiled_order = false;  ///< write the columns in the order of formats/fp8_order.hpp
   FirstWeights first_weights = {};
-  int ctas = 0;           ///< or 0 without such a product
-  bool has_room = false;  ///< for a block on the SM of a CTA
-
-  // Neighbouring SMs share their way to memory, and a product that takes the SMs as they fall idle can crowd
-  // onto some of them. There are two remedies.
-  bool keeps_idle_sms = false;      ///< from the product, which then takes those of the one before it
-  bool holds_product_back = false;  ///< until the one before it has ended, and all SMs are alike
+  bool has_room = false;  ///< whether a quantizer's block fits on an SM beside one of the GEMM's CTAs
 };
 
 /// Quantizes each row of `x` in one pass. Rows of `codes` are `stride` bytes apart, and zero after x's

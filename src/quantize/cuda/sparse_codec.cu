@@ -91,12 +91,4 @@ void dequantize_sparse(const Context& context, const Weight& weight, Matrix out,
   });
 }
 
-void activate(const Context& context, ConstMatrix sums, const void* bias, DType bias_dtype, bool masks,
-              Matrix hidden) {
-  visit(bias_dtype, [&]<class T>(T) {
-    for_each_piece(context, sums.rows, sums.cols, kGroupCols,
-                   ActivateGroup<T>{sums, static_cast<const T*>(bias), masks, hidden});
-  });
-}
-
 }  // namespace hemibit::cuda
