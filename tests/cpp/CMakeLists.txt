@@ -8,7 +8,11 @@ if(NOT GTest_FOUND)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
+if(NOT HEMIBIT_HAS_CUDA)
+  list(FILTER sources EXCLUDE REGEX "_cuda_test")
+endif()
 add_executable(hemibit_tests ${sources})
 target_include_directories(hemibit_tests PRIVATE .)
-target_link_libraries(hemibit_tests PRIVATE hemibit hemibit_options GTest::gtest_main)
+target_link_libraries(hemibit_tests PRIVATE hemibit hemibit_options GTest::gtest_main
+                                            $<TARGET_NAME_IF_EXISTS:CUDA::cudart_static>)
 add_test(NAME hemibit_tests COMMAND hemibit_tests --gtest_brief=1)

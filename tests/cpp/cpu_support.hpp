@@ -156,7 +156,7 @@ struct Packed {
         n(n),
         k(k),
         codes(packed_bytes(format, layout, n, k), kPoison),
-        scale(n, 1) {}
+        scale(scale_count(format, n, k), 1) {}
 
   [[nodiscard]] Weight view() const { return {format, layout, n, k, codes.data(), scale.data()}; }
 

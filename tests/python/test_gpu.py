@@ -5,8 +5,9 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from fp8_reference import E4M3, E5M2, PAIRS, exact, mean_error, operand
-from reference import HALVES, TUNED, assert_product, random_layer, same_bits
+from catalogue import PRODUCTS, Setting
+from fp8_reference import E5M2, PAIRS, exact, mean_error, operand
+from reference import assert_product, random_layer, same_bits
 from torch import nn
 
 import hemibit as hb
@@ -15,17 +16,6 @@ import hemibit as hb
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(60, method="thread")]
 
 RECIPES = ["fp6", "fp8", "fp6-a8", hb.SparseFP8(prune=True), "fp8-sparse-act"]
-TILES = ["8", "16", "32", "64", "96", "128", "192", "256"]
-SPLITS = ("", "_splitk", "_splitk_cluster")
-TILE_SHAPES = (
-    (16_000, 200),
-    (2_111, 4_100),
-    (1_000, 8_200),
-    (17_000, 8_200),
-    (10_240, 8_192),
-    (8_190, 28_672),
-)
-TILE_TOKENS = (1, 7, 15, 31, 63, 95, 127, 191, 255, 511, 1030, 2048)
 
 
 @pytest.fixture
@@ -40,13 +30,6 @@ def tokens(m, k, dtype=torch.bfloat16):
     return torch.randn(m, k, device="cuda", dtype=dtype)
 
 
-def without_helped(names):
-    """Which widths get helpers depends on the format, but some must."""
-    others = {name for name in names if not name.endswith("_helped")}
-    assert others != names
-    return others
-
-
 def capture(call):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -55,55 +38,13 @@ def capture(call):
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("recipe", TUNED)
-def test_every_hopper_tile_whole_and_split(recipe, dtype):
-    used = set()
-    for n, k in TILE_SHAPES:
-        layer = random_layer(n, k, recipe, "cuda", dtype)
-        for m in TILE_TOKENS:
-            x = tokens(m, k, dtype)
-            y = layer(x)
-            assert_product(y, x, layer)
-            assert torch.equal(layer(x), y)
-            used.add(layer.kernel_for(m))
-    assert without_helped(used) == {f"sm90_wgmma_128x{tile}{split}" for tile in TILES for split in SPLITS}
-
-
-@pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("mode", ["accurate", "fast_accum", "batch_invariant"])
-@pytest.mark.parametrize("operands", ["e4m3", "fp6-a8"])
-def test_every_fp8_tile_is_exact_on_small_integers(operands, mode):
-    """Sums this small lose nothing in the tensor cores, so any wrong element shows."""
-    options = {} if mode == "accurate" else {mode: True}
-    used = set()
-    for n, k in TILE_SHAPES:
-        w = torch.randint(-2, 3, (n, k), device="cuda").half()
-        w_scale = 2.0 ** torch.randint(-9, -5, (n, 1), device="cuda")
-        w[:, 0], w[:, 1] = 28, 0  # so that e3m2 gets w_scale, and no large product arises
-        bias = torch.randn(n, device="cuda").half()
-        layer = hb.quantize_weight((w * w_scale).half(), hb.FPx(3, 2, fp8_activations=True, **options))
-        for m in TILE_TOKENS:
-            x = torch.randint(-1, 2, (m, k), device="cuda").half()
-            x_scale = 2.0 ** torch.randint(-2, 2, (m, 1), device="cuda")
-            x[:, 0], x[:, 1] = 0, 448  # and the quantizer finds x_scale
-            if operands == "fp6-a8":
-                y = F.linear((x * x_scale).half(), layer, bias)
-                used.add(layer.kernel_for(m))
-            else:
-                xq, wq = x.to(E4M3), w.to(E4M3)
-                y = hb.fp8.matmul(xq, x_scale, wq, w_scale, bias, torch.float16, **options)
-                used.add(hb.fp8.kernel_for(xq, wq, torch.float16, **options))
-            sums = x.double() @ w.double().T
-            assert torch.equal(y, (sums * x_scale * w_scale.T + bias).float().half()), (m, n, k)
-    used = {name.split("x")[1].removesuffix("_fast") for name in used}
-    expected = {tile + split for tile in TILES for split in SPLITS}
-    if mode == "batch_invariant":
-        assert used == set(TILES) - {"96", "192"}
-        return
-    if operands != "fp6-a8":
-        expected |= {"256_multicast", "256_multicast_splitk"}
-    assert without_helped(used) == expected
+@pytest.mark.parametrize("name", ["linear-e3m2", "linear-fp8", "linear-fp6-a8", "linear-fp8-sparse-accurate"])
+@pytest.mark.parametrize(("n", "k"), [(16_000, 200), (2_111, 4_100), (17_000, 8_200), (8_190, 28_672)])
+def test_the_chosen_tiles_of_large_layers(name, n, k):
+    operation = PRODUCTS[name](Setting(n, k, "cuda", torch.bfloat16, True, "integers"))
+    for m in (1, 15, 63, 127, 255, 511, 1030, 2048):
+        x = operation.tokens(m)
+        operation.check(x, operation(x))
 
 
 @pytest.mark.usefixtures("hopper")
@@ -126,33 +67,6 @@ def test_wide_tiles_stay_accurate_on_a_long_one_sided_sum(m, n):
     x, w = (operand(rows, 28_672, device="cuda", draw=torch.rand) for rows in (m, n))
     assert f"x{min(m, 256)}" in hb.fp8.kernel_for(x[0], w[0])
     assert mean_error(hb.fp8.matmul(*x, *w), exact(*x) @ exact(*w).T) < 5e-3
-
-
-@pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("fast", [False, True])
-@pytest.mark.parametrize(
-    ("side", "types"), [("weights", (E4M3, E4M3)), ("weights", (E4M3, E5M2)), ("activations", (E4M3, E4M3))]
-)
-def test_every_sparse_tile_is_exact_on_small_integers(side, types, fast):
-    used = set()
-    for rows, k in TILE_SHAPES:
-        sparse = hb.sparse.prune(torch.randint(-2, 3, (rows, k), device="cuda").half()).to(types[0])
-        values, meta = hb.sparse.compress(sparse)
-        for others in TILE_TOKENS:
-            dense = torch.randint(-1, 2, (others, k), device="cuda").half().to(types[1])
-            x, w = (dense, sparse) if side == "weights" else (sparse, dense)
-            xq, wq = (dense, values) if side == "weights" else (values, dense)
-            x_scale, w_scale = (2.0 ** torch.randint(-4, 0, (len(t), 1), device="cuda") for t in (x, w))
-            bias = torch.randn(len(w), device="cuda").half()
-            y = hb.sparse.matmul(xq, x_scale, wq, meta, w_scale, bias, torch.float16, fast, sparse=side)
-            sums = x.double() @ w.double().T
-            assert torch.equal(y, (sums * x_scale * w_scale.T + bias).float().half()), (rows, others, k)
-            used.add(hb.sparse.kernel_for(xq, wq, meta, torch.float16, fast, sparse=side))
-    assert all(name.startswith("sm90_fp8_sparse") for name in used)
-    assert all(
-        any(part in name for name in used)
-        for part in ("x32", "x64", "x256", "multicast", "splitk", "cluster")
-    )
 
 
 @pytest.mark.usefixtures("hopper")

@@ -25,7 +25,16 @@ PYTHON_LAYERS = (
     {"cli"},
     {"__main__"},
 )
-CPP_LAYERS = ({"hemibit"}, {"base"}, {"formats"}, {"runtime"}, {"quantize", "tables"}, {"gemm"}, {"roofline"}, {"torch"})
+CPP_LAYERS = (
+    {"hemibit"},
+    {"base"},
+    {"formats"},
+    {"runtime"},
+    {"quantize", "tables"},
+    {"gemm"},
+    {"roofline"},
+    {"torch"},
+)
 
 
 def module_name(path):

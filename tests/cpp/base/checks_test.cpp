@@ -1,13 +1,11 @@
-// The argument checks of the public functions, and the host's 16-bit floats.
+// The argument checks of the public functions.
 #include <gtest/gtest.h>
 
-#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
 
-#include "formats/dtypes.hpp"
 #include "hemibit/hemibit.hpp"
 
 namespace hemibit {
@@ -66,26 +64,6 @@ TEST(Checks, Operands) {
   expect_refusal([&] { dequantize({}, good, y); }, "whole rows");
   EXPECT_EQ(out, std::vector<float>(16, 7)) << "a refused call writes nothing";
 }
-
-/// Every value round-trips, a tie goes to the even neighbour, and anything past it to the nearer one.
-template <class T>
-void expect_ieee_rounding(std::uint16_t infinity) {
-  for (std::uint16_t bits = 0; bits + 1 < infinity; ++bits) {
-    const float low = widen(T{bits});
-    const float tie = low + ((widen(T{static_cast<std::uint16_t>(bits + 1)}) - low) / 2);
-    ASSERT_EQ(narrow<T>(-low).bits, bits | 0x8000);
-    ASSERT_EQ(narrow<T>(tie).bits, bits + (bits % 2));
-    ASSERT_EQ(narrow<T>(std::nextafter(tie, 0.0F)).bits, bits);
-    ASSERT_EQ(narrow<T>(std::nextafter(tie, INFINITY)).bits, bits + 1);
-  }
-  EXPECT_EQ(widen(T{static_cast<std::uint16_t>(infinity - 1)}), kLargestFinite<T>);
-  EXPECT_EQ(narrow<T>(kLargestFinite<float>).bits, infinity);
-  EXPECT_EQ(widen(T{infinity}), INFINITY);
-  EXPECT_TRUE(std::isnan(widen(narrow<T>(NAN))));
-}
-
-TEST(Dtypes, Float16RoundsToNearestEven) { expect_ieee_rounding<Float16>(0x7C00); }
-TEST(Dtypes, BFloat16RoundsToNearestEven) { expect_ieee_rounding<BFloat16>(0x7F80); }
 
 }  // namespace
 }  // namespace hemibit

@@ -197,6 +197,16 @@ TEST(HopperTileChoice, OneTokenKeepsTheCardBusyWithLittleScratch) {
   }
 }
 
+TEST(HopperTileChoice, ANameForcesItsTileAndSplitWhereTheProblemAllowsIt) {
+  const Problem problem{.m = 1, .n = 1000, .k = 4096, .bits = 8, .math = Math::kAccurateFp8};
+  for (const char* name : {"128x8", "128x192_splitk", "128x64_splitk_cluster", "128x256_multicast"}) {
+    const Choice choice = choose_named(problem, 132, name);
+    EXPECT_EQ(name_of(choice), name);
+    expect_sound(choice.schedule);
+  }
+  EXPECT_EQ(name_of(choose_named(problem, 132, "128x128_multicast")), name_of(choose_tile(problem, 132)));
+}
+
 TEST(HopperTileChoice, RefusesMoreTilesThanAnIntCounts) {
   EXPECT_THROW(choose_tile({.m = 1 << 30, .n = 1 << 30, .k = 128, .bits = 6}, 132), Error);
 }
