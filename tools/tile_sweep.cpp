@@ -1,5 +1,5 @@
-// Times a layer under every tile and split that the Hopper tile choice weighs, beside the choice's estimate.
-// The costs in src/cuda/sm90/tile_cost.cpp are fitted to such timings.
+// Times a layer under every tile and split that the Hopper tile choice weighs.
+// fit_tile_costs reads what this writes.
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <iomanip>
 #include <iostream>
 #include <map>
 #include <memory>
@@ -18,6 +19,8 @@
 
 #include "base/require.hpp"
 #include "formats/dtypes.hpp"
+#include "gemm/layer.hpp"
+#include "gemm/plan.hpp"
 #include "gemm/sm90/tuning/chooser.hpp"
 #include "hemibit/hemibit.hpp"
 #include "runtime/cuda/device.hpp"
@@ -27,7 +30,8 @@ namespace {
 
 constexpr const char* kUsage = R"(usage: tile_sweep RECIPE,... NxK,... M,...
 Writes CSV, and fails if a candidate's result differs from that of the chosen one.
-Recipes: fp6, fp8, fp8-fast, fp6-a8, fp8-sparse, fp8-sparse-accurate, fp8-sparse-act
+Recipes: fp6, e2m1, fp8-a16, fp6-a8, fp8, fp8-sparse, fp8-sparse-act. The last four may end in -fast, and the
+last three then in -gemm, which leaves out the quantizer.
 )";
 
 constexpr std::int64_t kColdBytes = 256 << 20;  // several times L2
@@ -41,21 +45,29 @@ constexpr double kTolerance = 1e-2;  // of fast accumulation, which depends on t
 struct Recipe {
   Format format;
   LinearOptions options;
+  bool is_gemm_alone = false;
 };
 
-Recipe recipe_named(const std::string& name) {
-  constexpr LinearOptions kAccurate{.fp8_activations = true};
-  constexpr LinearOptions kFast{.fp8_activations = true, .accumulation = Accumulation::kFast};
-  LinearOptions sparsifying = kFast;
+Recipe recipe_named(std::string name) {
+  const auto take_suffix = [&](const std::string& suffix) {
+    const bool has_it = name.ends_with(suffix);
+    if (has_it) name.resize(name.size() - suffix.size());
+    return has_it;
+  };
+  const bool is_gemm_alone = take_suffix("-gemm");
+  const LinearOptions fp8{
+      .fp8_activations = true,
+      .accumulation = take_suffix("-fast") ? Accumulation::kFast : Accumulation::kAccurate};
+  LinearOptions sparsifying = fp8;
   sparsifying.sparse_activations = true;
   const std::map<std::string, Recipe> recipes{{"fp6", {kFp6, {}}},
-                                              {"fp8", {kFp8E4M3, kAccurate}},
-                                              {"fp8-fast", {kFp8E4M3, kFast}},
-                                              {"fp6-a8", {kFp6, kAccurate}},
-                                              {"fp8-sparse", {kSparseFp8, kFast}},
-                                              {"fp8-sparse-accurate", {kSparseFp8, kAccurate}},
-                                              {"fp8-sparse-act", {kFp8E4M3, sparsifying}}};
-  require(recipes.contains(name), "unknown recipe ", name);
+                                              {"e2m1", {{2, 1}, {}}},
+                                              {"fp8-a16", {kFp8E4M3, {}}},
+                                              {"fp6-a8", {kFp6, fp8}},
+                                              {"fp8", {kFp8E4M3, fp8, is_gemm_alone}},
+                                              {"fp8-sparse", {kSparseFp8, fp8, is_gemm_alone}},
+                                              {"fp8-sparse-act", {kFp8E4M3, sparsifying, is_gemm_alone}}};
+  require(recipes.contains(name) && recipes.at(name).is_gemm_alone == is_gemm_alone, "unknown recipe ", name);
   return recipes.at(name);
 }
 
@@ -167,20 +179,45 @@ double relative_distance(const std::vector<BFloat16>& y, const std::vector<BFloa
 
 /// Returns whether all candidates agree.
 bool sweep(const Context& context, const std::string& name, const ColdWeights& weights, std::int64_t m) {
-  const LinearOptions options = recipe_named(name).options;
+  const Recipe recipe = recipe_named(name);
   const Weight& first = weights.copies.front();
   const auto tokens = random_values(m * first.k);
   const auto output = allocate<BFloat16>(m * first.n);
   const ConstMatrix x{tokens.get(), DType::kBFloat16, m, first.k, first.k};
   const Matrix y{output.get(), DType::kBFloat16, m, first.n, first.n};
 
+  const auto codes =
+      allocate<std::uint8_t>(m * (first.k + sparse_stride(first.k)));  // enough for either form
+  const auto meta = allocate<std::uint8_t>(sparse_meta_bytes(m, first.k));
+  const auto scale = allocate<float>(m);
+  Fp8Matrix quantized{kFp8E4M3, codes.get(), m, first.k, first.k, scale.get()};
+  if (recipe.options.sparse_activations) {
+    sparsify(context, x, {}, codes.get(), meta.get(), scale.get());
+    quantized = sparse_matrix(kFp8E4M3, codes.get(), meta.get(), m, first.k, scale.get());
+  } else {
+    quantize(context, kFp8E4M3, x, Layout::kBytes, codes.get(), scale.get());
+  }
+  const auto plan_for = [&](const Weight& weight) {
+    Gemm gemm = layer_gemm(context, x, weight, nullptr, recipe.options);
+    gemm.y = y;
+    if (recipe.is_gemm_alone) gemm.x = {.form = Input::Form::kQuantized, .quantized = as_matrix(quantized)};
+    return Plan(context, gemm);
+  };
+
+  std::ostringstream about;
   std::vector<Candidate> all;
   const Candidate* current = nullptr;
   override_choice([&](const Problem& problem, int sm_count) {
-    if (all.empty()) all = candidates_for(problem, sm_count);
+    if (all.empty()) {
+      all = candidates_for(problem, sm_count);
+      about << name << ',' << first.n << 'x' << first.k << ',' << m << ',' << sm_count << ',' << problem.m
+            << ',' << problem.n << ',' << problem.k << ',' << problem.bits << ','
+            << static_cast<int>(problem.math) << ',' << static_cast<int>(problem.sparse) << ','
+            << problem.follows_quantizer;
+    }
     return (current != nullptr ? *current : all.front()).choice;
   });
-  plan_linear(context, x, first, options);
+  plan_for(first);
   require(!all.empty(), "the Hopper kernels do not run on this GPU");
   std::ranges::sort(all, {}, &Candidate::microseconds);
   all.resize(std::min(all.size(), kMostCandidates));
@@ -190,26 +227,27 @@ bool sweep(const Context& context, const std::string& name, const ColdWeights& w
   for (const Candidate& candidate : all) {
     if (candidate.microseconds > kMostEstimateOverBest * all.front().microseconds) break;
     current = &candidate;
-    const std::int64_t bytes = plan_linear(context, x, first, options).workspace_bytes;
+    const std::int64_t bytes = plan_for(first).workspace_bytes();
     const auto workspace = allocate<std::byte>(bytes);
     check(cudaMemset(y.data, 0xFF, m * first.n * sizeof(BFloat16)), "poisoning y");
     const int copies = static_cast<int>(weights.copies.size());
     const int wanted = static_cast<int>(kReplayMicroseconds / all.front().microseconds) + 1;
     const int calls = round_up(std::min(wanted, kMostCalls), copies);
     const double time = microseconds_of(stream_of(context), calls, [&](int i) {
-      linear(context, x, weights.copies[i % weights.copies.size()], nullptr, y, {workspace.get(), bytes},
-             options);
+      plan_for(weights.copies[i % weights.copies.size()]).run(workspace.get());
     });
     const std::vector<BFloat16> result = sample_of(y);
     if (reference.empty()) reference = result;
     const double distance = relative_distance(result, reference);
-    agree = agree && distance < kTolerance;
+    if (std::isnan(distance) || distance >= kTolerance) {
+      agree = false;
+      std::cerr << about.str() << ": " << name_of(candidate.choice) << " is off by " << distance << '\n';
+    }
 
     const Schedule& schedule = candidate.choice.schedule;
-    std::cout << name << ',' << first.n << ',' << first.k << ',' << m << ',' << name_of(candidate.choice)
-              << ',' << schedule.workers << ',' << schedule.split_tiles << ',' << schedule.cluster_splits
-              << ',' << schedule.worker_width << ',' << schedule.helped_k_blocks << ','
-              << candidate.microseconds << ',' << time << ',' << distance << '\n'
+    std::cout << about.str() << ',' << name_of(candidate.choice) << ',' << schedule.workers << ','
+              << schedule.split_tiles << ',' << schedule.worker_width << ',' << std::setprecision(4) << time
+              << '\n'
               << std::flush;
   }
   override_choice({});
@@ -234,8 +272,8 @@ bool sweep_all(const std::string& recipes, const std::string& shapes, const std:
   cudaStream_t stream = nullptr;
   check(cudaStreamCreate(&stream), "making a stream");
   const Context context{.device = Device::kCuda, .stream = stream};
-  std::cout << "recipe,n,k,m,tile,workers,split_tiles,sharers,abreast,helped_steps,"
-               "estimated_gemm_us,layer_us,distance\n";
+  std::cout << "recipe,layer,tokens,sm_count,m,n,k,bits,math,sparse,follows_quantizer,tile,workers,split_"
+               "tiles,worker_width,layer_us\n";
   bool agree = true;
   for (const std::string& name : split(recipes, ',')) {
     for (const std::string& shape : split(shapes, ',')) {
@@ -258,7 +296,7 @@ int main(int argc, char** argv) try {
     return 2;
   }
   if (hemibit::cuda::sm90::sweep_all(words[1], words[2], words[3])) return 0;
-  std::cerr << "tile_sweep: a candidate gave a different result; see the last column\n";
+  std::cerr << "tile_sweep: a candidate gave a different result\n";
   return 1;
 } catch (const std::exception& error) {
   std::cerr << "tile_sweep: " << error.what() << '\n';
