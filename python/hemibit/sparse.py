@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hemibit import fp8
-from hemibit.nn.weight import QuantizedWeight, from_rows, rows_shape
+from hemibit.nn.weight import QuantizedWeight, rows_shape
 from hemibit.ops import sparse_ops
 from hemibit.ops.native import LAYOUT_BYTES, LAYOUT_ROWS, check_dtype, check_float, ops
 from hemibit.recipes import Recipe, SparseFP8, accumulation, as_recipe
@@ -102,7 +102,7 @@ def matmul(
     w_scale: Tensor,
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
-    fast_accum: bool = True,
+    fast_accum: bool = False,
     *,
     sparse: Literal["weights", "activations"] = "weights",
     batch_invariant: bool = False,
@@ -110,7 +110,7 @@ def matmul(
     """`hb.fp8.matmul` with one operand compressed; `meta` is that operand's. The output is row-major.
 
     By default `values` are the weight's. With `sparse="activations"`, `xq` holds the values that `sparsify`
-    gave, and `values` is the dense weight [N, K]. `batch_invariant` needs `fast_accum=False`.
+    gave, and `values` is the dense weight [N, K].
     """
     _check_meta(meta)
     sums = accumulation(fast_accum, batch_invariant)
@@ -122,7 +122,7 @@ def kernel_for(
     values: Tensor,
     meta: Tensor,
     out_dtype: torch.dtype = torch.bfloat16,
-    fast_accum: bool = True,
+    fast_accum: bool = False,
     *,
     sparse: Literal["weights", "activations"] = "weights",
     batch_invariant: bool = False,
@@ -152,7 +152,7 @@ def weight_from(
     codes = q.detach().view(torch.uint8).contiguous()
     rows = codes.new_empty(rows_shape(recipe, n, k))
     ops.repack(codes, *recipe.format, LAYOUT_BYTES, n, k, LAYOUT_ROWS, rows)
-    return from_rows(rows, scale, recipe, k, dtype)
+    return QuantizedWeight.from_portable((rows, scale), recipe, (n, k), dtype)
 
 
 def _is_squared_relu(activation: str) -> bool:

@@ -16,9 +16,11 @@ from huggingface_hub import constants as hub_constants
 from safetensors.torch import load_file, save_file
 
 import hemibit as hb
-from hemibit.bench import decode, fp8_operands, fpx, layers, machine
-from hemibit.cli import app, bench, output
-from hemibit.cli.csv_file import write_csv
+from hemibit.bench import fp8_operands, fpx, layers
+from hemibit.cli import app, bench
+from hemibit.console import output
+from hemibit.console.csv_file import write_csv
+from hemibit.measure import decoding, machine
 
 SMALL_FPX = ("bench", "fpx", "--device", "cpu", "--shapes", "64x128", "--tokens", "1,3", "--dtypes", "bf16")
 SMALL_FP8 = ("bench", "fp8", "--device", "cpu", "--shapes", "64x128", "--quantizer-shapes", "8x64")
@@ -131,7 +133,7 @@ def test_a_wrong_result_fails_the_run(run, monkeypatch):
 
 @pytest.mark.parametrize("name", [".", "missing/rows.csv"])
 def test_an_unwritable_outfile_is_refused_before_the_work(refusal, monkeypatch, tmp_path, name):
-    monkeypatch.setattr(fpx, "run", lambda *_, **__: pytest.fail("the work started"))
+    monkeypatch.setattr(fpx.FPx, "run", lambda *_, **__: pytest.fail("the work started"))
     assert "cannot write" in refusal(*SMALL_FPX, "--outfile", tmp_path / name)
 
 
@@ -139,7 +141,7 @@ def test_a_failed_run_keeps_the_earlier_outfile(refusal, monkeypatch, tmp_path):
     def exhaust(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate")
 
-    monkeypatch.setattr(fpx, "run", exhaust)
+    monkeypatch.setattr(fpx.FPx, "run", exhaust)
     path = tmp_path / "rows.csv"
     path.write_text("old")
     assert "out of GPU memory" in refusal(*SMALL_FPX, "--outfile", path)
@@ -204,8 +206,8 @@ def test_a_wrong_product_fails_the_run(run, monkeypatch):
 
 def test_compare_wraps_lists_of_kernels_for_its_default_recipes(run, monkeypatch):
     names = ["sm90_wgmma_128x128", "sm90_wgmma_128x256_multicast", "sm90_wgmma_64x16_splitk"]
-    monkeypatch.setattr(decode, "kernels_used", lambda *_: ", ".join(names))
-    monkeypatch.setattr(decode, "STEPS", 2)
+    monkeypatch.setattr(decoding, "kernels_used", lambda *_: ", ".join(names))
+    monkeypatch.setattr(decoding, "STEPS", 2)
     status, out, _ = run(*COMPARE, "--shape", "tiny")
     assert status == 0
     assert {"fp8", "fp8-a16", "fp6", "fp6-a8", "e2m2"} <= set(out.split())
@@ -222,7 +224,7 @@ def test_bench_decode(run_json):
 
 def test_compare_a_folder_on_a_text_longer_than_its_context(run_json, folder, tmp_path):
     text = tmp_path / "text.txt"
-    text.write_text("0123456789" * 20, encoding="utf-16")
+    text.write_text("0123456789" * 20, encoding="utf-8-sig")
     result = run_json(*COMPARE, folder, "--text", text, "--recipes", "fp8-a16, E2M1,e2m1")
     original, fp8, e2m1 = result["variants"]
     assert result["workload"]["text_tokens"] == 199

@@ -11,10 +11,10 @@ from transformers import AutoConfig
 
 import hemibit as hb
 from hemibit import plan
-from hemibit.bench import shapes
 from hemibit.cli.plan import as_bytes
-from hemibit.compare.quality import Evaluator
-from hemibit.compare.text import bundled_text
+from hemibit.measure import shapes
+from hemibit.measure.quality import Evaluator
+from hemibit.measure.text import bundled_text
 from hemibit.planning.search import Cost, Search
 from hemibit.planning.sensitivity import sensitivities
 from hemibit.recipes import as_recipe
@@ -106,7 +106,7 @@ def test_a_byte_budget_gives_a_lower_kl_than_any_recipe_that_fits(model):
 
 
 def test_layers_that_are_filtered_or_not_reached_stay(model):
-    model.spare = nn.Linear(128, 128, device=model.device)
+    model.model.layers[0].spare = nn.Linear(128, 128, device=model.device)
     found = plan(
         model,
         Bytes(),
@@ -116,7 +116,7 @@ def test_layers_that_are_filtered_or_not_reached_stay(model):
         device="h100",
         filter_fn=lambda _, name: "attn" not in name,
     )
-    assert found.layers["spare"] == "original"
+    assert found.layers["model.layers.0.spare"] == "original"
     assert len(found) == 6
     assert all("mlp" in name for name in found)
 
@@ -199,7 +199,7 @@ def test_sizes_have_units():
 
 def test_the_command_writes_a_plan(run, run_json, refusal, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     words = ("plan", folder, "--max-kl", 1e-4, "--tokens", 16, "--text", "text.txt", "--device", "a100")
     status, out, err = run(*words)
     assert status == 0, err

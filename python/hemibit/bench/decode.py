@@ -1,24 +1,22 @@
-"""The `decode` suite: a whole model's tokens a second at batch 1. `hemibit compare` shares its code."""
+"""The `decode` suite: a whole model's tokens a second at batch 1."""
 
-import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from hemibit.bench import shapes, timer
-from hemibit.bench.decoder import DecodeMode, choose_mode, make_decoder
-from hemibit.bench.machine import DTYPE_NAMES, Progress
-from hemibit.nn.linear import Linear
+from hemibit._text import format_bytes
+from hemibit.bench import columns
+from hemibit.bench.driver import Rows, Suite, one, optional
+from hemibit.bench.layers import recipes_option
+from hemibit.console.models import DECODE_MODE_HELP, prepare_transformers
+from hemibit.console.options import as_dtype, one_of
+from hemibit.console.output import Column, figure, kernels_column, print_table
+from hemibit.measure import decoding, shapes, timer
+from hemibit.measure.decoding import DecodeMode
+from hemibit.measure.machine import DTYPE_NAMES
+from hemibit.planning.plan import ORIGINAL
 from hemibit.quantize.convert import quantize_
 from hemibit.recipes import Recipe
-
-ORIGINAL: Final = "original"
-PROMPT_TOKENS: Final = 16
-STEPS: Final = 32
-ROUNDS: Final = 3
 
 
 @dataclass(frozen=True)
@@ -35,80 +33,83 @@ class Row:
     speedup: float
 
 
-def run(
-    shape: str,
-    recipes: Sequence[Recipe],
-    dtype: torch.dtype,
-    device: torch.device,
-    mode: DecodeMode | None,
-    progress: Progress,
-) -> list[Row]:
-    """The original's row, then each recipe's."""
-    rows: list[Row] = []
-    for recipe in (None, *recipes):
-        name = ORIGINAL if recipe is None else recipe.name
-        progress(f"{name}: making {shape}")
-        model = _build(shape, recipe, dtype, device)
-        mode = choose_mode(model, mode)
-        progress(f"{name}: decoding ({mode})")
-        step, _ = time_decoding(model, random_tokens(model, PROMPT_TOKENS), STEPS, mode)
-        rows.append(
-            Row(
-                shape=shape,
+class Decode(Suite[Row]):
+    """Time a whole model's decode step at batch 1, with random weights."""
+
+    example = "--recipes fp6,e2m1"
+    shape = one(
+        shapes.as_shape,
+        "llama-3-8b",
+        f"One of {', '.join(shapes.SHAPES)}.",
+        cpu="llama-3.2-1b",
+        metavar="NAME",
+    )
+    recipes = recipes_option("fp6")
+    dtype = optional(as_dtype, "fp16, bf16 or fp32. Default: bf16 where it is fast.", metavar="NAME")
+    decode_mode = optional(
+        lambda text: DecodeMode(one_of(list(DecodeMode))(text)), DECODE_MODE_HELP, metavar="MODE"
+    )
+
+    def check(self) -> None:
+        prepare_transformers()
+        self._dtype = self.dtype or shapes.default_dtype(self.device)
+
+    def run(self) -> Rows[Row]:
+        mode, original_us = self.decode_mode, 0.0
+        for recipe in (None, *self.recipes):
+            name = ORIGINAL if recipe is None else recipe.name
+            self.progress(f"{name}: making {self.shape}")
+            model = self._build(recipe)
+            mode = decoding.choose_mode(model, mode)
+            self.progress(f"{name}: decoding ({mode})")
+            prompt = decoding.random_tokens(model, decoding.PROMPT_TOKENS)
+            step, _ = decoding.time_decoding(model, prompt, decoding.STEPS, mode)
+            original_us = original_us or step.us
+            yield Row(
+                shape=self.shape,
                 recipe=name,
-                dtype=DTYPE_NAMES[dtype],
+                dtype=DTYPE_NAMES[self._dtype],
                 mode=mode,
-                kernel=kernels_used(model, 1),
+                kernel=decoding.kernels_used(model, 1),
                 bytes=shapes.model_bytes(model),
                 step_us=step.us,
                 step_spread=step.spread,
                 tokens_per_s=1e6 / step.us,
-                speedup=rows[0].step_us / step.us if rows else 1.0,
+                speedup=original_us / step.us,
             )
+            del model
+            decoding.release_models()
+
+    def profile(self) -> str:
+        model = self._build(self.recipes[0])
+        prompt, mode = (
+            decoding.random_tokens(model, decoding.PROMPT_TOKENS),
+            decoding.choose_mode(model, self.decode_mode),
         )
-        del model
-        release_models()
-    return rows
+        decoder = decoding.make_decoder(model, prompt, decoding.STEPS, mode)
+        decoder.restart()
+        timer.profile_launch(decoder.step)
+        kernels = decoding.kernels_used(model, 1)
+        return f"{self.recipes[0].name}, {self.shape}, {DTYPE_NAMES[self._dtype]}, kernel {kernels}"
+
+    def print(self, rows: Sequence[Row]) -> None:
+        print_table(f"{self.shape} in {rows[0].dtype}: {rows[0].mode} decode at batch 1", _COLUMNS, rows)
+
+    def _build(self, recipe: Recipe | None) -> Any:
+        config = shapes.shape_config(self.shape)
+        shapes.require_room(self.shape, config, self._dtype, self.device)
+        model = shapes.random_model(config, self._dtype, self.device)
+        if recipe is not None:
+            quantize_(model, recipe)
+        return model
 
 
-def profile(
-    shape: str, recipe: Recipe, dtype: torch.dtype, device: torch.device, mode: DecodeMode | None
-) -> str:
-    """Launches one step for a profiler, and returns the names of its layers' kernels."""
-    model = _build(shape, recipe, dtype, device)
-    decoder = make_decoder(model, random_tokens(model, PROMPT_TOKENS), STEPS, choose_mode(model, mode))
-    decoder.restart()
-    timer.profile_launch(decoder.step)
-    return kernels_used(model, 1)
-
-
-def time_decoding(model: Any, prompt: Tensor, steps: int, mode: DecodeMode) -> tuple[timer.Timing, list[int]]:
-    """The time of a step, and the tokens that the timed steps produced."""
-    decoder = make_decoder(model, prompt, steps, mode)
-    return decoder.time_step(ROUNDS), decoder.tokens()
-
-
-def random_tokens(model: Any, count: int) -> Tensor:
-    vocabulary = model.get_input_embeddings().num_embeddings
-    return torch.randint(vocabulary, (1, count), generator=torch.Generator().manual_seed(0)).to(model.device)
-
-
-def kernels_used(model: nn.Module, m: int) -> str:
-    """The kernels that the model's quantized layers run for `m` tokens."""
-    names = {layer.kernel_for(m) for layer in model.modules() if isinstance(layer, Linear)}
-    return ", ".join(sorted(names)) or "PyTorch"
-
-
-def release_models() -> None:
-    """Frees the models that only the compiler's caches or reference cycles still hold."""
-    torch.compiler.reset()
-    gc.collect()
-
-
-def _build(shape: str, recipe: Recipe | None, dtype: torch.dtype, device: torch.device) -> Any:
-    config = shapes.shape_config(shape)
-    shapes.require_room(shape, config, dtype, device)
-    model = shapes.random_model(config, dtype, device)
-    if recipe is not None:
-        quantize_(model, recipe)
-    return model
+_COLUMNS: list[Column[Row]] = [
+    columns.RECIPE,
+    Column("size", lambda row: format_bytes(row.bytes)),
+    Column("step (ms)", lambda row: figure(row.step_us / 1e3)),
+    Column("spread", lambda row: f"{row.step_spread:.0%}"),
+    Column("tokens/s", lambda row: figure(row.tokens_per_s)),
+    columns.SPEEDUP,
+    kernels_column("kernel", lambda row: row.kernel),
+]

@@ -9,9 +9,9 @@ import typer
 
 from hemibit._atomic import check_new_folder
 from hemibit._text import format_bytes
-from hemibit.cli import models, options
-from hemibit.cli.output import print_json, print_text, progress_bar, progress_lines, write
 from hemibit.compare import sources
+from hemibit.console import models, options
+from hemibit.console.output import print_json, print_text, progress_bar, progress_lines, write
 
 
 class Format(StrEnum):
@@ -53,10 +53,10 @@ def command(
     progress_lines()(f"reading {model}")
     progress = partial(progress_bar, "writing")
     source = sources.download(model)
-    export = file_format is Format.COMPRESSED_TENSORS
+    exporting = file_format is Format.COMPRESSED_TENSORS
     config = sources.any_config(str(source))
     report = convert_folder(
-        source, config, out, chosen, export=export, requantize=requantize, progress=progress
+        source, config, out, chosen, exporting=exporting, requantize=requantize, progress=progress
     )
     size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     if as_json:

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from hemibit._text import printable
-from hemibit.bench.machine import select_device
-from hemibit.cli import models, options
-from hemibit.cli.options import as_dtype, parse_one
-from hemibit.cli.output import figure, note, print_json, progress_lines, write
 from hemibit.compare import sources
+from hemibit.console import models, options
+from hemibit.console.options import as_dtype, parse_one
+from hemibit.console.output import figure, note, print_json, progress_lines, write
+from hemibit.measure.machine import select_device
 
 
 def command(
@@ -68,7 +68,7 @@ def command(
 
 
 def _show(piece: str) -> None:
-    # Joiners and wide spaces belong to the text; only what a terminal would obey is spelled out.
+    # Only control characters are escaped. Joiners and wide spaces are part of the text.
     write("".join(printable(c) if _is_control(c) else c for c in piece), end="")
 
 

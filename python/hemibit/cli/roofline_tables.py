@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from hemibit._text import printable
-from hemibit.cli.output import Column, figure, percent, print_table, print_text, ratio, write
+from hemibit.console.output import Column, figure, percent, print_table, print_text, ratio, write
 from hemibit.roofline.cases import Case
 from hemibit.roofline.devices import Device
 from hemibit.roofline.estimates import BF16
@@ -71,7 +71,7 @@ def print_accuracy(survey: Survey) -> None:
 
 
 def _print_cases(title: str, columns: Sequence[Column[Case]], cases: Sequence[Case]) -> None:
-    """Rich takes longer to lay out a row than the model takes to fill it, so a sweep does without."""
+    """Prints a table. Long ones bypass Rich, whose layout would take longer than the predictions."""
     if len(cases) <= _MOST_RICH_ROWS:
         print_table(title, columns, cases)
         return

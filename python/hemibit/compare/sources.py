@@ -11,13 +11,14 @@ from typing import Any, Final
 
 import torch
 
-from hemibit.bench import shapes
-from hemibit.bench.machine import require_memory
 from hemibit.checkpoint.foreign import is_only_pruned
 from hemibit.checkpoint.reader import open_checkpoint, quantization_of
 from hemibit.integrations.transformers.hub import DownloadError as DownloadError
 from hemibit.integrations.transformers.hub import Location, loading
-from hemibit.quantize.convert import Assignment, choose, prepare_
+from hemibit.measure import shapes
+from hemibit.measure.machine import require_memory
+from hemibit.quantize.choice import Assignment, choose
+from hemibit.quantize.convert import prepare_
 from hemibit.table_recipes import AnyRecipe
 
 _LOCAL: Final[dict[str, Any]] = {"trust_remote_code": False, "local_files_only": True}

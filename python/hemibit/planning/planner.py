@@ -10,17 +10,17 @@ import torch
 from torch import nn
 
 from hemibit._text import format_bytes
-from hemibit.bench.machine import DTYPE_NAMES, Progress
-from hemibit.bench.shapes import model_bytes
-from hemibit.compare.quality import Evaluator
-from hemibit.compare.text import bundled_text
+from hemibit.measure.machine import DTYPE_NAMES, Progress
+from hemibit.measure.quality import Evaluator
+from hemibit.measure.shapes import model_bytes
+from hemibit.measure.text import bundled_text
 from hemibit.nn.linear import Linear, float_weight
 from hemibit.nn.weight import check_weight, resident_layout
 from hemibit.ops.native import ops
 from hemibit.planning.plan import ORIGINAL, Goal, Outcome, Plan
 from hemibit.planning.search import Choice, Cost, Search
 from hemibit.planning.sensitivity import sensitivities
-from hemibit.quantize.convert import Filter, choose
+from hemibit.quantize.choice import Filter, choose
 from hemibit.recipes import Recipe, SparseActivationFP8, as_recipe
 from hemibit.roofline.devices import Device, DeviceLike, find_device
 from hemibit.roofline.estimates import BF16, check_size, estimate
@@ -107,7 +107,7 @@ def check_budget(max_kl: float | None, max_bytes: int | None) -> None:
 
 
 class _Trials:
-    """The model under any choice. Option 0 leaves a layer as it is, and the recipes follow."""
+    """Measures the model under a choice of options. Option 0 leaves a layer alone; the recipes follow."""
 
     def __init__(
         self,
@@ -169,7 +169,7 @@ class _Trials:
 
 
 def _layers(model: nn.Module, options: Sequence[Recipe], filter_fn: Filter | None) -> dict[str, nn.Module]:
-    """Those that `quantize_` converts by default. The measure of KL needs the output head as it is."""
+    """The layers that `quantize_` converts by default. Measuring the KL needs the output head unchanged."""
     if not isinstance(model, nn.Module) or getattr(model, "get_output_embeddings", lambda: None)() is None:
         raise TypeError(f"model must be a causal language model of transformers, got {type(model).__name__}")
     if any(parameter.is_meta or parameter.is_inference() for parameter in model.parameters()):
