@@ -25,13 +25,14 @@ namespace hemibit::cuda::sm90 {
 namespace {
 
 constexpr const char* kUsage =
-    R"(usage: fit_tile_costs src/gemm/sm90/tuning/tile_cost.hpp [--terms] < timings.csv
-Rewrites the costs in that header. With --terms it only reports what each term gains on shapes left out of the fit.
+    R"(usage: fit_tile_costs src/gemm/sm90/tuning/tile_cost.hpp [--prune] < timings.csv
+Rewrites the costs in that header. --prune first sets to 0 each that gains nothing on shapes left out of the fit.
 )";
 
 constexpr int kFolds = 3;
-constexpr double kSoftness = 0.01;   // a choice whose estimate is this much higher counts 1 / e as much
-constexpr double kLeastGain = 1e-5;  // in mean regret; a smaller gain is noise, and moves no cost
+constexpr double kSoftness = 0.01;       // a choice whose estimate is this much higher counts 1 / e as much
+constexpr double kLeastGain = 1e-5;      // in mean regret; a smaller gain is noise, and moves no cost
+constexpr double kLeastTermGain = 5e-5;  // likewise, for keeping a term
 constexpr double kUntimedRegret =
     0.4;  // the sweep skips choices whose estimate is about this far from the best
 
@@ -150,7 +151,35 @@ void report(const std::string& title, const Cases& cases, const std::array<Costs
             << std::flush;
 }
 
-void fit_and_write(const std::string& path, bool reports_terms) {
+/// Tries to do without each term in turn, the least useful first, and returns costs in which those that can
+/// go are 0.
+Costs pruned(const Cases& cases, std::array<Costs, kFolds> of_fold) {
+  const auto left_out_loss = [&](const std::array<Costs, kFolds>& tried) {
+    double sum = 0;
+    for (const Case& each : cases) sum += regret_of(each, tried[each.fold], kSoftness);
+    return sum / static_cast<double>(cases.size());
+  };
+  const auto without = [&](std::size_t term) {
+    auto tried = of_fold;
+    for (Costs& each : tried) each[term] = 0;
+    return tried;
+  };
+  std::multimap<double, std::size_t> by_use;
+  for (std::size_t term = 0; term < of_fold[0].size(); ++term)
+    by_use.emplace(left_out_loss(without(term)), term);
+  double loss = left_out_loss(of_fold);
+  for (const auto& [use, term] : by_use) {
+    auto tried = without(term);
+    for (int fold = 0; fold < kFolds; ++fold) tried[fold] = fit(cases, tried[fold], fold, {1.2, 1.07});
+    if (left_out_loss(tried) > loss + kLeastTermGain) continue;
+    loss = left_out_loss(tried);
+    of_fold = tried;
+  }
+  report("pruned, on shapes left out", cases, of_fold);
+  return of_fold[0];
+}
+
+void fit_and_write(const std::string& path, bool prunes) {
   std::ifstream file(path);
   require(file.good(), "cannot read ", path);
   const std::string header(std::istreambuf_iterator<char>(file), {});
@@ -170,19 +199,7 @@ void fit_and_write(const std::string& path, bool reports_terms) {
   for (int fold = 0; fold < kFolds; ++fold) of_fold[fold] = fit(cases, present, fold, factors);
   report("refitted, on shapes left out", cases, of_fold);
 
-  if (reports_terms) {
-    for (std::size_t i = 0; i < present.size(); ++i) {
-      auto without = of_fold;
-      for (int fold = 0; fold < kFolds; ++fold) {
-        without[fold][i] = 0;
-        without[fold] = fit(cases, without[fold], fold, {1.15});
-      }
-      report("- " + members[i].str(1), cases, without);
-    }
-    return;
-  }
-
-  const Costs fitted = fit(cases, present, -1, factors);
+  const Costs fitted = fit(cases, prunes ? pruned(cases, of_fold) : present, -1, factors);
   report("refitted, on all shapes", cases, {fitted, fitted, fitted});
   std::ofstream out(path);
   out << std::setprecision(3);
@@ -197,12 +214,12 @@ void fit_and_write(const std::string& path, bool reports_terms) {
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv, argv + argc);
-  const bool reports_terms = words.size() == 3 && words[2] == "--terms";
-  if ((words.size() != 2 && !reports_terms) || words[1].starts_with('-')) {
+  const bool prunes = words.size() == 3 && words[2] == "--prune";
+  if ((words.size() != 2 && !prunes) || words[1].starts_with('-')) {
     std::cerr << hemibit::cuda::sm90::kUsage;
     return 2;
   }
-  hemibit::cuda::sm90::fit_and_write(words[1], reports_terms);
+  hemibit::cuda::sm90::fit_and_write(words[1], prunes);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "fit_tile_costs: " << error.what() << '\n';

@@ -176,9 +176,9 @@ def test_a_build_command_names_what_exists(words):
         case ["cmake", "--build" | "--install", folder, *_]:
             assert any(other[0] == "cmake" and ["-B", folder] == other[3:5] for _, other in SHELL)
         case [program, *_] if program.startswith("build/"):
-            lists = [path for top in ("src", "examples") for path in (ROOT / top).rglob("CMakeLists.txt")]
+            lists = [path for top in ("tools", "examples") for path in (ROOT / top).rglob("CMakeLists.txt")]
             assert any(f"add_executable({program.rpartition('/')[2]} " in path.read_text() for path in lists)
-        case ["python", script, *_] | [script, *_] if script.startswith("scripts/"):
+        case ["python", script, *_] | [script, *_] if script.startswith(("scripts/", "tools/")):
             text = (ROOT / script).read_text()
             assert [word for word in words if word.startswith("--") and word not in text] == []
         case _:
