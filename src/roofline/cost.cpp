@@ -4,12 +4,11 @@
 #include <cstdint>
 #include <limits>
 
-#include "api/checks.hpp"
-#include "cuda/sm90/sparse_choice.hpp"
-#include "cuda/sm90/tile_choice.hpp"
-#include "formats/bits.hpp"
+#include "base/bits.hpp"
 #include "formats/sparse.hpp"
 #include "formats/tiles.hpp"
+#include "gemm/layer.hpp"
+#include "gemm/sm90/tuning/tile_choice.hpp"
 #include "hemibit/roofline.hpp"
 #include "roofline/checks.hpp"
 
@@ -18,7 +17,7 @@ namespace {
 
 namespace sm90 = cuda::sm90;
 
-constexpr int kStepColumns = kTileCols * kBandTileMultiple;
+constexpr int kBlockK = kTileCols * kTilesPerKBlock;
 constexpr int kSparseBits = kOctetBytes;  // of eight values: four that are kept, and a byte of positions
 constexpr double kThrottleOnsetUs = 2000;
 constexpr double kDenseFillColumns = 768;
@@ -48,7 +47,7 @@ double peak_tflops(const Card& card, const Recipe& recipe) {
   return recipe.sparse == Sparse::kNeither ? dense : 2 * dense;
 }
 
-/// The parts that are a matter of bytes, at this share of the peak bandwidth.
+/// The parts of the estimate that depend on the bytes moved, at this share of the peak bandwidth.
 Estimate traffic(const Card& card, const Recipe& recipe, Shape s, double share) {
   const double bytes_per_us = card.memory_tb_s * 1e6 * share;
   const double x_bytes = real(s.m * s.k) * activation_bits(recipe) / 8;
@@ -60,9 +59,9 @@ Estimate traffic(const Card& card, const Recipe& recipe, Shape s, double share) 
   return parts;
 }
 
-/// One SM's tensor cores take a tile one step along K.
+/// The time that one SM's tensor cores take for one K block of a tile.
 double tensor_step(const Card& card, double tile_area, double tflops) {
-  return 2 * tile_area * kStepColumns * card.sm_count / (tflops * 1e6);
+  return 2 * tile_area * kBlockK * card.sm_count / (tflops * 1e6);
 }
 
 /// On Hopper, part of bf16's fixed cost grows with K up to a limit, as a pipeline that fills would.
@@ -91,7 +90,7 @@ Estimate overlapped(const Card& card, Estimate parts) {
 Estimate dense_kernel(const Card& card, Shape s) {
   const auto sm_count = static_cast<std::int64_t>(card.sm_count);
   const std::int64_t tokens = std::min<std::int64_t>(round_up<std::int64_t>(s.m, 8), 128);
-  const auto steps = ceil_div<std::int64_t>(s.k, kStepColumns);
+  const auto steps = ceil_div<std::int64_t>(s.k, kBlockK);
   Estimate parts = traffic(card, {}, s, card.dense_memory_share);
   parts.launch = dense_launch(card, s);
   parts.compute = std::numeric_limits<double>::infinity();
@@ -105,7 +104,7 @@ Estimate dense_kernel(const Card& card, Shape s) {
   return overlapped(card, parts);
 }
 
-/// The product as the Hopper kernel sees it. Its rows belong to the operand that is coded or sparse.
+/// The GEMM as the Hopper kernel sees it. Its rows belong to the operand that is packed or sparse.
 sm90::Problem hopper_problem(const Recipe& recipe, Shape s) {
   sm90::Problem problem{.m = s.m, .n = s.n, .k = s.k, .bits = weight_bits(recipe)};
   if (recipe.sparse == Sparse::kWeights) problem.sparse = sm90::Sparse::kWeights;
@@ -126,9 +125,9 @@ double tensor_share(const Card& card, const Recipe& recipe) {
 double hopper_step(const Card& card, const Recipe& recipe, int bits, int tile_tokens) {
   const double tensor =
       tensor_step(card, sm90::kCtaRows * tile_tokens, peak_tflops(card, recipe) * tensor_share(card, recipe));
-  // A consumer decodes between its own multiplications, which are half of them.
+  // Two consumers share the tensor cores, so each decodes between its own half of the multiplications.
   if (!recipe.fp8_activations) return overlap(tensor, card.decode_us + (tensor / 2));
-  const double read = sm90::kCtaRows * kStepColumns * bits / (8 * card.sm_read_gb_s * 1e3);
+  const double read = sm90::kCtaRows * kBlockK * bits / (8 * card.sm_read_gb_s * 1e3);
   const double widen = recipe.weights == kFp6 ? card.widen_us : 0;
   const double metadata = recipe.sparse == Sparse::kNeither ? 0 : card.metadata_us;
   return overlap(tensor + widen + metadata, read);
@@ -149,8 +148,8 @@ Estimate hopper_kernel(const Card& card, Recipe recipe, Shape s) {
                   (schedule.whole_waves() * store);
   parts.launch = card.launch_us;
   if (schedule.split_tiles > 0) {
-    const int sharers = schedule.most_peers() + 1;
-    parts.launch += (sharers * card.split_us) + ((schedule.sharers > 1 ? 1 : sharers) * 2 * store);
+    const int splits = schedule.most_peers() + 1;
+    parts.launch += (splits * card.split_us) + ((schedule.cluster_splits > 1 ? 1 : splits) * 2 * store);
   }
   return overlapped(card, parts);
 }
