@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from hemibit.ops import scaled_rows
-from hemibit.ops.native import FAMILY_FP8, check_dtype, ops
-from hemibit.recipes import Format, accumulation
+from hemibit.ops.formats import FAMILY_FP8, Format
+from hemibit.ops.native import check_dtype, ops
+from hemibit.recipes import accumulation
 
 __all__ = ["dequantize", "kernel_for", "matmul", "quantize"]
 
 FORMATS: dict[torch.dtype, Format] = {
-    torch.float8_e4m3fn: (4, 3, FAMILY_FP8),
-    torch.float8_e5m2: (5, 2, FAMILY_FP8),
+    torch.float8_e4m3fn: Format(4, 3, FAMILY_FP8),
+    torch.float8_e5m2: Format(5, 2, FAMILY_FP8),
 }
 
 

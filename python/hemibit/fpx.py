@@ -13,14 +13,14 @@ __all__ = ["decode", "dequantize", "encode", "quantize"]
 def encode(x: Tensor, ebits: int, mbits: int) -> Tensor:
     """The nearest code to each element, unscaled: ties go to even, and large values saturate."""
     check_float("x", x)
-    codes: Tensor = ops.encode(x.detach(), *fpx_format(ebits, mbits))
+    codes: Tensor = ops.encode(x.detach(), fpx_format(ebits, mbits).id)
     return codes
 
 
 def decode(codes: Tensor, ebits: int, mbits: int) -> Tensor:
     """The exact float32 value of each code. Bits above the format's width are ignored."""
     _check_codes(codes)
-    values: Tensor = ops.decode(codes, *fpx_format(ebits, mbits))
+    values: Tensor = ops.decode(codes, fpx_format(ebits, mbits).id)
     return values
 
 

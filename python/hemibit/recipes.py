@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from hemibit.ops.formats import FAMILY_FP8, FAMILY_FP8_SPARSE, Format
 from hemibit.ops.native import (
     ACCUMULATE_ACCURATE,
     ACCUMULATE_FAST,
@@ -14,13 +15,7 @@ from hemibit.ops.native import (
     ACTIVATIONS_E5M2,
     ACTIVATIONS_SPARSE,
     ACTIVATIONS_UNTOUCHED,
-    FAMILY_FP8,
-    FAMILY_FP8_SPARSE,
-    FAMILY_FPX,
 )
-
-Format: TypeAlias = tuple[int, int, int]
-"""Exponent bits, mantissa bits and family, as the native operators take them."""
 
 
 def fpx_format(ebits: int, mbits: int, min_bits: int = 2) -> Format:
@@ -32,7 +27,7 @@ def fpx_format(ebits: int, mbits: int, min_bits: int = 2) -> Format:
             f"a format needs ebits >= 1, mbits >= 0 and {min_bits} to 8 bits with the sign, "
             f"got e{ebits}m{mbits} ({1 + ebits + mbits} bits)"
         )
-    return ebits, mbits, FAMILY_FPX
+    return Format(ebits, mbits)
 
 
 def accumulation(fast_accum: bool, batch_invariant: bool) -> int:
@@ -49,7 +44,7 @@ class _Activations:
     fp8_activations: bool = False
     """Quantize each token to e4m3, and multiply on the FP8 tensor cores."""
     fast_accum: bool = False
-    """Leave the sum in those tensor cores, which keep only 13 bits of it."""
+    """Accumulate in the FP8 tensor cores, which keep only 13 bits of the sum."""
     batch_invariant: bool = False
     """Make each token's result independent of the other tokens and of their number."""
 
@@ -62,11 +57,6 @@ class _Activations:
     def options(self) -> tuple[int, int]:
         """hemibit::LinearOptions, as the native operators take it."""
         return self._activations, accumulation(self.fast_accum, self.batch_invariant)
-
-    @property
-    def largest_code(self) -> float:
-        """The largest magnitude of a weight before its scale is applied."""
-        return torch.finfo(torch.float8_e4m3fn).max
 
     @property
     def is_plain_fp8(self) -> bool:
@@ -96,11 +86,7 @@ class FPx(_Activations):
 
     @property
     def format(self) -> Format:
-        return self.ebits, self.mbits, FAMILY_FPX
-
-    @property
-    def largest_code(self) -> float:
-        return (2 - 2.0**-self.mbits) * 2.0 ** (1 << (self.ebits - 1))
+        return Format(self.ebits, self.mbits)
 
     @property
     def name(self) -> str:
@@ -118,7 +104,7 @@ class FP8(_Activations):
 
     @property
     def format(self) -> Format:
-        return 4, 3, FAMILY_FP8
+        return Format(4, 3, FAMILY_FP8)
 
     @property
     def name(self) -> str:
@@ -127,7 +113,7 @@ class FP8(_Activations):
 
 @dataclass(frozen=True, kw_only=True)
 class _Sparse(_Activations):
-    """For the sparse tensor cores, which take FP8 on both sides."""
+    """A recipe for the sparse tensor cores, which need both operands in FP8."""
 
     fp8_activations: bool = field(default=True, init=False, repr=False)
 
@@ -158,7 +144,7 @@ class SparseFP8(_Sparse):
 
     @property
     def format(self) -> Format:
-        return 4, 3, FAMILY_FP8_SPARSE
+        return Format(4, 3, FAMILY_FP8_SPARSE)
 
     @property
     def name(self) -> str:
@@ -179,7 +165,7 @@ class SparseActivationFP8(_Sparse):
 
     @property
     def format(self) -> Format:
-        return 4, 3, FAMILY_FP8
+        return Format(4, 3, FAMILY_FP8)
 
     @property
     def name(self) -> str:
@@ -187,7 +173,7 @@ class SparseActivationFP8(_Sparse):
 
     @property
     def dense(self) -> FP8:
-        """The recipe of the layer before such a one."""
+        """The recipe for the layer before the activation."""
         return FP8(self.fast_accum, batch_invariant=self.batch_invariant)
 
     @property

@@ -151,7 +151,7 @@ def weight_from(
     n, k = q.shape
     codes = q.detach().view(torch.uint8).contiguous()
     rows = codes.new_empty(rows_shape(recipe, n, k))
-    ops.repack(codes, *recipe.format, LAYOUT_BYTES, n, k, LAYOUT_ROWS, rows)
+    ops.repack(codes, recipe.format.id, LAYOUT_BYTES, n, k, LAYOUT_ROWS, rows)
     return QuantizedWeight.from_portable((rows, scale), recipe, (n, k), dtype)
 
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <tuple>
 
+#include "formats/format_id.hpp"
 #include "gemm/sm90/tuning/chooser.hpp"
 #include "hemibit/hemibit.hpp"
 #include "tensors.hpp"
@@ -12,16 +13,14 @@
 namespace hemibit::binding {
 namespace {
 
-std::int64_t resident_layout_op(std::int64_t ebits, std::int64_t mbits, std::int64_t family, bool cuda,
-                                ScalarType dtype, bool fp8_activations) {
-  return static_cast<std::int64_t>(resident_layout(format_of(ebits, mbits, family),
+std::int64_t resident_layout_op(std::int64_t format_id, bool cuda, ScalarType dtype, bool fp8_activations) {
+  return static_cast<std::int64_t>(resident_layout(format_from_id(format_id),
                                                    cuda ? Device::kCuda : Device::kCpu,
                                                    dtype_of("a layer", dtype), fp8_activations));
 }
 
-std::int64_t packed_bytes_op(std::int64_t ebits, std::int64_t mbits, std::int64_t family, std::int64_t layout,
-                             std::int64_t n, std::int64_t k) {
-  return packed_bytes(format_of(ebits, mbits, family), layout_of(layout), n, k);
+std::int64_t packed_bytes_op(std::int64_t format_id, std::int64_t layout, std::int64_t n, std::int64_t k) {
+  return packed_bytes(format_from_id(format_id), layout_of(layout), n, k);
 }
 
 std::tuple<std::int64_t, std::int64_t> kernel_limits_op() {
@@ -50,10 +49,8 @@ std::int64_t cuda_build_version_op() { return cuda_build_version(); }
 }  // namespace
 
 STABLE_TORCH_LIBRARY(hemibit, library) {
-  library.def(
-      "resident_layout(int ebits, int mbits, int family, bool cuda, ScalarType dtype, bool fp8_activations) "
-      "-> int");
-  library.def("packed_bytes(int ebits, int mbits, int family, int layout, int n, int k) -> int");
+  library.def("resident_layout(int format, bool cuda, ScalarType dtype, bool fp8_activations) -> int");
+  library.def("packed_bytes(int format, int layout, int n, int k) -> int");
   library.def("kernel_limits() -> (int, int)");
   library.def("set_kernel_limits(int cpu, int cuda) -> ()");
   library.def("force_hopper_tile(str name) -> ()");

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "dense.hpp"
+#include "formats/format_id.hpp"
 #include "hemibit/hemibit.hpp"
 #include "tensors.hpp"
 
@@ -36,9 +37,9 @@ void linear_by_panels(const Context& context, const Rows& x, const Weight& weigh
 }
 
 Tensor linear_op(const Tensor& x, const Tensor& codes, const Tensor& scale, std::optional<Tensor> bias,
-                 std::int64_t ebits, std::int64_t mbits, std::int64_t family, std::int64_t layout,
-                 std::int64_t k, std::int64_t activations, std::int64_t accumulation) {
-  const Weight weight = weight_of(codes, scale, format_of(ebits, mbits, family), layout_of(layout), k);
+                 std::int64_t format_id, std::int64_t layout, std::int64_t n, std::int64_t k,
+                 std::int64_t activations, std::int64_t accumulation) {
+  const Weight weight = weight_of(codes, scale, format_from_id(format_id), layout_of(layout), n, k);
   check_input(x, codes, weight);
   const LinearOptions options = options_of(activations, accumulation);
   const DeviceScope scope(x);
@@ -58,12 +59,11 @@ Tensor linear_op(const Tensor& x, const Tensor& codes, const Tensor& scale, std:
   return y;
 }
 
-std::string linear_kernel_op(const Tensor& codes, const Tensor& scale, std::int64_t ebits, std::int64_t mbits,
-                             std::int64_t family, std::int64_t layout, std::int64_t k,
-                             std::int64_t activations, std::int64_t accumulation, std::int64_t m,
-                             ScalarType dtype) {
+std::string linear_kernel_op(const Tensor& codes, const Tensor& scale, std::int64_t format_id,
+                             std::int64_t layout, std::int64_t n, std::int64_t k, std::int64_t activations,
+                             std::int64_t accumulation, std::int64_t m, ScalarType dtype) {
   const DeviceScope scope(codes);
-  const Weight weight = weight_of(codes, scale, format_of(ebits, mbits, family), layout_of(layout), k);
+  const Weight weight = weight_of(codes, scale, format_from_id(format_id), layout_of(layout), n, k);
   const ConstMatrix x{.dtype = dtype_of("x", dtype), .rows = m, .cols = k, .stride = k};
   const LinearOptions options = options_of(activations, accumulation);
   if (plan_linear(scope.context(), x, weight, options).panel_rows > 0) return "cuda_panels_cublas";
@@ -82,14 +82,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hemibit, library) {
   // `linear` gets its derivative in Python, which would cost every eager call several microseconds.
   // `linear_no_grad` is the same kernel without one.
   const std::string arguments =
-      "(Tensor x, Tensor codes, Tensor scale, Tensor? bias, int ebits, int mbits, int family, int layout, "
-      "int k, int activations, int accumulation) -> Tensor";
+      "(Tensor x, Tensor codes, Tensor scale, Tensor? bias, int format, int layout, int n, int k, int "
+      "activations, int accumulation) -> Tensor";
   library.def(("linear" + arguments).c_str());
   library.def(("linear_no_grad" + arguments).c_str());
   library.def(
-      "linear_kernel(Tensor codes, Tensor scale, int ebits, int mbits, int family, int layout, int k, int "
-      "activations, int accumulation, int m, "
-      "ScalarType dtype) -> str");
+      "linear_kernel(Tensor codes, Tensor scale, int format, int layout, int n, int k, int activations, int "
+      "accumulation, int m, ScalarType dtype) -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(hemibit, CPU, library) { register_kernels(library); }

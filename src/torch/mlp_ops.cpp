@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/format_id.hpp"
 #include "hemibit/mlp.hpp"
 #include "tensors.hpp"
 
@@ -14,13 +15,14 @@ namespace {
 
 using Description = std::vector<std::int64_t>;
 
-/// `description` is the seven integers that the linear operator takes.
+/// `description` is the six integers that the linear operator takes.
 Layer layer_of(const Tensor& codes, const Tensor& scale, const Description& description) {
-  if (description.size() != 7)
-    throw Error("a layer's description has 7 integers, got " + std::to_string(description.size()));
-  const Format format = format_of(description[0], description[1], description[2]);
-  return {.weight = weight_of(codes, scale, format, layout_of(description[3]), description[4]),
-          .options = options_of(description[5], description[6])};
+  if (description.size() != 6)
+    throw Error("a layer's description has 6 integers, got " + std::to_string(description.size()));
+  const Format format = format_from_id(description[0]);
+  return {
+      .weight = weight_of(codes, scale, format, layout_of(description[1]), description[2], description[3]),
+      .options = options_of(description[4], description[5])};
 }
 
 Tensor mlp_op(const Tensor& x, const Tensor& up_codes, const Tensor& up_scale, std::optional<Tensor> up_bias,

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/checks.hpp"
+#include "formats/format_id.hpp"
 #include "hemibit/assignment.hpp"
 #include "hemibit/roofline.hpp"
 #include "tensors.hpp"
@@ -22,8 +23,8 @@ using Integers = std::vector<std::int64_t>;
 using Reals = std::vector<double>;
 using Strings = std::vector<std::string>;
 
-/// A case is m, k, n and a recipe: ebits (0 for bf16), mbits, family, activations and accumulation.
-constexpr std::size_t kCaseSize = 8;
+/// A case is m, k, n and a recipe: its format (0 for bf16), activations and accumulation.
+constexpr std::size_t kCaseSize = 6;
 
 roofline::Recipe recipe_of(Format weights, LinearOptions options) {
   roofline::Recipe recipe{weights, options.fp8_activations, options.accumulation};
@@ -38,8 +39,7 @@ roofline::Recipe recipe_of(Format weights, LinearOptions options) {
 roofline::Timing case_of(std::span<const std::int64_t> words, double seconds = 0) {
   require(words.size() == kCaseSize, "a case has ", kCaseSize, " integers, got ", words.size());
   roofline::Timing timing{.recipe = {}, .shape = {words[0], words[1], words[2]}, .seconds = seconds};
-  if (words[3] != 0)
-    timing.recipe = recipe_of(format_of(words[3], words[4], words[5]), options_of(words[6], words[7]));
+  if (words[3] != 0) timing.recipe = recipe_of(format_from_id(words[3]), options_of(words[4], words[5]));
   return timing;
 }
 

@@ -86,12 +86,6 @@ std::uint8_t small_integer(const char* name, std::int64_t value) {
   return static_cast<std::uint8_t>(value);
 }
 
-Format format_of(std::int64_t ebits, std::int64_t mbits, std::int64_t family) {
-  return {.ebits = small_integer("ebits", ebits),
-          .mbits = small_integer("mbits", mbits),
-          .family = static_cast<Family>(small_integer("family", family))};
-}
-
 Layout layout_of(std::int64_t layout) { return static_cast<Layout>(small_integer("layout", layout)); }
 
 Accumulation accumulation_of(std::int64_t accumulation) {
@@ -123,13 +117,17 @@ std::uint8_t* codes_of(const Tensor& codes, const Weight& weight) {
   return static_cast<std::uint8_t*>(codes.data_ptr());
 }
 
-Weight weight_of(const Tensor& codes, const Tensor& scale, Format format, Layout layout, std::int64_t k) {
-  if (scale.scalar_type() != ScalarType::Float || scale.dim() != 1 || !scale.is_contiguous()) {
-    throw Error("scale must be a contiguous float32 vector, got " + describe(scale));
+Weight weight_of(const Tensor& codes, const Tensor& scale, Format format, Layout layout, std::int64_t n,
+                 std::int64_t k) {
+  Weight weight{.format = format, .layout = layout, .n = n, .k = k};
+  weight.codes = codes_of(codes, weight);
+  const std::int64_t count = scale_count(format, n, k);
+  if (scale.scalar_type() != ScalarType::Float || scale.dim() != 1 || scale.numel() != count ||
+      !scale.is_contiguous()) {
+    throw Error("scale must be a contiguous float32 vector of " + std::to_string(count) + ", got " +
+                describe(scale));
   }
   check_same_device("scale", scale, "the codes", codes);
-  Weight weight{.format = format, .layout = layout, .n = scale.numel(), .k = k};
-  weight.codes = codes_of(codes, weight);
   weight.scale = static_cast<const float*>(scale.const_data_ptr());
   return weight;
 }

@@ -56,8 +56,6 @@ struct Rows {
 /// Narrows an operator's integer argument; the core then checks what it means.
 std::uint8_t small_integer(const char* name, std::int64_t value);
 
-/// How the operators spell a Format: three integers, which cost less to pass than a list.
-Format format_of(std::int64_t ebits, std::int64_t mbits, std::int64_t family);
 Layout layout_of(std::int64_t layout);
 Accumulation accumulation_of(std::int64_t accumulation);
 /// `activations` is 0 for untouched, 1 for e4m3, 2 for e5m2 and 3 for sparse e4m3.
@@ -67,8 +65,9 @@ DType dtype_of(const char* name, ScalarType type);
 /// Checks that `codes` is a contiguous uint8 tensor of the size that the rest of `weight` implies.
 std::uint8_t* codes_of(const Tensor& codes, const Weight& weight);
 
-/// A checked view of the two tensors; `scale` gives the number of rows.
-Weight weight_of(const Tensor& codes, const Tensor& scale, Format format, Layout layout, std::int64_t k);
+/// A checked view of the two tensors.
+Weight weight_of(const Tensor& codes, const Tensor& scale, Format format, Layout layout, std::int64_t n,
+                 std::int64_t k);
 
 /// Checks that x has the weight's columns, and is on the device of its codes.
 void check_input(const Tensor& x, const Tensor& codes, const Weight& weight);

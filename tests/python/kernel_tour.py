@@ -79,7 +79,7 @@ def handle_a_weight(device, recipe, dtype):
     rows = layer.weight.rows()
     for other in DTYPES:
         layer.dequantize(other)
-        ops.dequantize(rows, layer.weight.scale, *layer.recipe.format, 1, 130, other)
+        ops.dequantize(rows, layer.weight.scale, layer.recipe.format.id, 1, len(rows), 130, other)
     for cast in HALVES:
         with torch.autocast(device, cast):
             layer(torch.ones(5, 130, device=device))

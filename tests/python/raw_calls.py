@@ -13,6 +13,7 @@ ops = torch.ops.hemibit
 
 # One more than the sizes that layouts are padded to, so that one fewer takes less memory.
 M, N, K = 65, 65, 129
+FP6 = hb.FPx(3, 2).format.id
 
 
 @dataclass
@@ -34,13 +35,13 @@ class Call:
 def weight_calls(x, recipe):
     layer = random_layer(N, K, recipe, x.device)
     w, rows = layer.weight, layer.weight.rows()
-    form, linear = w.recipe.format, (x, w.codes, w.scale, layer.bias.detach(), *w.description)
+    form, linear = w.recipe.format.id, (x, w.codes, w.scale, layer.bias.detach(), *w.description)
     return [
-        Call("quantize", (x, *form, 1, True), "w:0 w:-1"),
-        Call("repack", (rows, *form, 1, N, K, w.description.layout, w.codes.clone())),
-        Call("repack", (w.codes, *form, w.description.layout, N, K, 1, rows.clone())),
-        Call("dequantize", (w.codes, w.scale, *w.description[:5], torch.float16)),
-        Call("dequantize", (rows, w.scale, *form, 1, K, torch.float32)),
+        Call("quantize", (x, form, 1, True), "w:0 w:-1"),
+        Call("repack", (rows, form, 1, N, K, w.description.layout, w.codes.clone())),
+        Call("repack", (w.codes, form, w.description.layout, N, K, 1, rows.clone())),
+        Call("dequantize", (w.codes, w.scale, *w.description.matrix, torch.float16)),
+        Call("dequantize", (rows, w.scale, form, 1, N, K, torch.float32)),
         Call("linear" if recipe == "e3m3" else "linear_no_grad", linear, "x:0"),  # one kernel under two names
         Call("linear_kernel", (w.codes, w.scale, *w.description, M, x.dtype)),
     ]
@@ -100,8 +101,8 @@ def table_calls(x):
 def tensor_calls(device):
     x = torch.randn(M, K, device=device, dtype=torch.bfloat16)
     codecs = [
-        Call("encode", (x, 3, 2, 0), "x:0 x:-1"),
-        Call("decode", (hb.fpx.encode(x, 3, 2), 3, 2, 0), "codes:0 codes:-1"),
+        Call("encode", (x, FP6), "x:0 x:-1"),
+        Call("decode", (hb.fpx.encode(x, 3, 2), FP6), "codes:0 codes:-1"),
     ]
     recipes = ("fp6", "e3m3", "fp8", "fp6-a8", hb.SparseFP8(prune=True))
     return codecs + [call for r in recipes for call in weight_calls(x, r)] + fp8_calls(x) + table_calls(x)
@@ -113,10 +114,10 @@ def calls_of(name, device):
 
 def tensorless_calls():
     figures = ops.roofline_find("h100-sxm")[2]
-    case = [16, 256, 256, 3, 2, 0, 0, 0]
+    case = [16, 256, 256, FP6, 0, 0]
     return [
-        Call("resident_layout", (3, 2, 0, True, torch.float16, False)),
-        Call("packed_bytes", (3, 2, 0, 1, N, K)),
+        Call("resident_layout", (FP6, True, torch.float16, False)),
+        Call("packed_bytes", (FP6, 1, N, K)),
         Call("kernel_limits", ()),
         Call("set_kernel_limits", tuple(ops.kernel_limits())),
         Call("force_hopper_tile", ("",)),

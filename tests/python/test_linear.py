@@ -37,7 +37,7 @@ def test_every_recipe(backend, dtype):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("recipe", TUNED)
 def test_every_code_decodes_exactly(backend, recipe, dtype):
-    ebits, mbits, _ = as_recipe(recipe).format
+    ebits, mbits = as_recipe(recipe).format[:2]
     bits = 1 + ebits + mbits
     codes = (torch.arange(256).unsqueeze(1) + torch.arange(128)) % 2**bits  # each code in each place
     for scale in (1.0, 2.0**-14, 64.0):
@@ -174,7 +174,7 @@ def test_repeated_calls_are_bit_equal(backend, m):
 
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_memory_is_the_bits_and_the_scales(device, recipe):
-    ebits, mbits, _ = as_recipe(recipe).format
+    ebits, mbits = as_recipe(recipe).format[:2]
     layer = random_layer(256, 512, recipe, device, bias=False)
     held = sum(t.untyped_storage().nbytes() for t in [*layer.parameters(), *layer.buffers()])
     assert held == 256 * 512 * (1 + ebits + mbits) // 8 + 256 * 4

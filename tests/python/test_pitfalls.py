@@ -114,7 +114,7 @@ class TestPrecision:
     )
     def test_every_code_of_the_other_recipes_decodes_exactly(self, backend, recipe, dtype):
         recipe = as_recipe(recipe)
-        ebits, mbits, _ = recipe.format
+        ebits, mbits = recipe.format[:2]
         codes = (torch.arange(256).unsqueeze(1) + torch.arange(64)) % 2 ** (1 + ebits + mbits)
         if not isinstance(recipe, hb.FPx):
             codes[codes % 128 == 127] = 0  # OCP's NaN

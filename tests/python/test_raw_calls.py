@@ -130,4 +130,4 @@ def test_mixed_offsets_may_lie_in_the_output(device):
 def test_repack_refuses_to_write_over_its_input(device):
     w = hb.quantize_weight(torch.randn(64, 128, device=device), "fp6")
     with pytest.raises(RuntimeError, match="must not overlap"):
-        ops.repack(w.codes, *w.recipe.format, w.description.layout, 64, 128, 1, w.codes)
+        ops.repack(w.codes, w.recipe.format.id, w.description.layout, 64, 128, 1, w.codes)

@@ -60,7 +60,7 @@ def read_index(index: Path) -> dict[str, str]:
     places = read_json(index).get("weight_map")
     if not places or not isinstance(places, dict) or not all(isinstance(v, str) for v in places.values()):
         raise ValueError(f"{index} must have a weight_map that gives the file of each tensor")
-    # A name is judged and not where it leads, because the files of Hugging Face's cache are all links.
+    # Only the name is checked and links are allowed, because every file in Hugging Face's cache is a link.
     for shard in map(PurePosixPath, set(places.values())):
         if shard.is_absolute() or ".." in shard.parts:
             raise ValueError(f"{index} points outside its folder, to {str(shard)!r}")

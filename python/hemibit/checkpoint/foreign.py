@@ -17,7 +17,7 @@ from hemibit.recipes import FP8, Recipe, SparseFP8
 
 COMPRESSED_TENSORS: Final = "compressed-tensors"
 _E4M3: Final = torch.float8_e4m3fn
-_SCALES: Final = ("weight_scale", "weight_scale_inv")  # both are multiplied
+_SCALES: Final = ("weight_scale", "weight_scale_inv")  # despite its name, the second is a factor too
 _INPUT_SCALES: Final = ("input_scale", "activation_scale")
 _PARTS: Final = ("weight", *_SCALES, *_INPUT_SCALES)
 _FP8: Final = {"num_bits": 8, "type": "float", "symmetric": True}

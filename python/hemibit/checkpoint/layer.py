@@ -29,7 +29,7 @@ class StoredLayer:
     name: str
     parts: Mapping[str, StoredTensor]
     recipe: AnyRecipe
-    """The recipe that it gets unless another is asked for."""
+    """The recipe that the layer gets by default."""
     holds: AnyRecipe | None
     """The recipe whose entries `read` gives, or None if it gives a dense `weight`."""
     read: Callable[[], Entries]
@@ -39,7 +39,7 @@ class StoredLayer:
     """The format to which its values have been rounded, if they have."""
 
     def check(self, shape: Sequence[int], recipe: AnyRecipe | None, requantize: bool) -> None:
-        """Refuses what the headers show to be no [N, K] weight for `recipe`; None stands for a dense one."""
+        """Checks by the headers that this [N, K] weight may become `recipe`, or dense if that is None."""
         if self.holds is not None:
             checked_portable(self.name, self.outline, self.holds, shape)
         elif (stored := self.outline["weight"].shape) != tuple(shape):
@@ -51,7 +51,7 @@ class StoredLayer:
             )
 
     def entries(self, shape: Sequence[int], recipe: AnyRecipe) -> tuple[Entries, float]:
-        """Its checked entries for `recipe`, and the relative error that this adds."""
+        """The layer's checked entries in `recipe`, and the relative error that converting adds."""
         if self.holds is None or not self._keeps_codes(recipe):
             portable, error = quantize(self.name, self.dense(shape), recipe)
             return to_entries(portable, recipe, shape), error
@@ -85,7 +85,7 @@ def recipe_names(model: nn.Module) -> str:
 
 
 def main_reason(skipped: Sequence[SkippedWeight]) -> str:
-    """For the end of a message: why most of these were left alone."""
+    """The most common reason for leaving these weights alone, as the end of a message."""
     return "".join(f": {reason}" for reason, _ in Counter(each.reason for each in skipped).most_common(1))
 
 
@@ -112,7 +112,7 @@ def checked_portable(name: str, entries: Entries, recipe: AnyRecipe, shape: Sequ
 
 @contextmanager
 def naming(name: str) -> Iterator[None]:
-    """Says which layer was refused."""
+    """Adds the layer's name to an error that the block raises."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -120,7 +120,7 @@ def naming(name: str) -> Iterator[None]:
 
 
 def _storage(recipe: AnyRecipe) -> object:
-    """Equal for recipes that differ only in their activations."""
+    """A key that is equal for recipes that differ only in their activations."""
     return recipe if isinstance(recipe, IntRows) else recipe.format
 
 

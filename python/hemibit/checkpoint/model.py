@@ -89,7 +89,7 @@ def load_(
         return checkpoint.layers[name].entries(shape, recipes[name])[0]
 
     for name in recipes:
-        entries(name)  # only its values can show some damage
+        entries(name)  # reads the values, to refuse damage that the headers do not show
     for stored in checkpoint.tensors.values():
         if isinstance(stored, Bitmasked):
             stored.read()
@@ -163,7 +163,7 @@ def dense_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def tied_groups(state: Mapping[str, Tensor]) -> list[list[str]]:
-    """The keys, with those of one and the same tensor together. A checkpoint needs one of each group."""
+    """Groups the keys that name the same tensor. A checkpoint needs one key of each group."""
     groups: dict[int, list[str]] = {}
     for key, tensor in state.items():
         groups.setdefault(id(tensor), []).append(key)
@@ -191,7 +191,7 @@ def materialize_(model: nn.Module, device: torch.device | str) -> None:
 
 
 def _batches(tensors: Mapping[str, StoredTensor]) -> Iterator[dict[str, StoredTensor]]:
-    """Whole modules' tensors, a few at a time: each `load_state_dict` walks the model."""
+    """Batches whole modules' tensors, because each call of `load_state_dict` walks the whole model."""
     modules: dict[str, dict[str, StoredTensor]] = {}
     for key, stored in tensors.items():
         modules.setdefault(key.rpartition(".")[0], {})[key] = stored

@@ -22,11 +22,11 @@ class Checkpoint:
     path: Path
     layers: dict[str, StoredLayer]
     tensors: dict[str, StoredTensor]
-    """Those that are no part of `layers`."""
+    """The tensors that do not belong to `layers`."""
     foreign: bool
     """Whether another tool has quantized or pruned it."""
     columns: dict[str, int]
-    """K of each layer, where the checkpoint states it; packed bytes leave a few values possible."""
+    """K of each layer, if the checkpoint states it. The packed width alone fits several values of K."""
     spare: frozenset[str]
     """The keys of tensors that were copied along though the model had no place for them."""
 
@@ -35,11 +35,11 @@ def open_checkpoint(path: Path) -> Checkpoint:
     """A safetensors file, a shard index, or a model's folder."""
     header = files.read_weights(path)
     config_path = (path if path.is_dir() else path.parent) / files.CONFIG
-    # A config.json speaks for the model's own files, and not for any other that lies beside it.
+    # A config.json describes the model's own weight files, and not other files in the same folder.
     own = path.is_dir() or path.name in (files.WEIGHTS, files.INDEX)
     has_config = own and config_path.exists()
     settings = quantization_of(files.read_json(config_path)) if has_config else None
-    # One open file stays one version. Several must all still be there once the last has been opened.
+    # An open file cannot change, but several files could be of different versions of the folder.
     opened = {tensor.file for tensor in header.tensors.values()}
     if (has_config or len(opened) > 1) and any(file.is_replaced() for file in opened):
         raise ValueError(f"{path} was replaced while it was being opened; try again")
@@ -57,7 +57,7 @@ def quantization_of(config: Mapping[str, Any]) -> Any:
 
 
 def from_header(path: Path, header: Header, settings: Any, where: object) -> Checkpoint:
-    """The checkpoint that `settings`, which came from `where`, make of these tensors."""
+    """Interprets a header's tensors by the quantization `settings`. `where` names those in errors."""
     columns, spare, is_foreign = {}, [], False
     tensors: Mapping[str, StoredTensor] = header.tensors
     if not settings:

@@ -75,7 +75,7 @@ class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
     offset: int
-    """Of its first byte, from the start of the file."""
+    """The position of the tensor's first byte in the file."""
 
     @property
     def path(self) -> Path:

@@ -52,7 +52,7 @@ def follow_activation_(layer: object) -> None:
 
 
 def run_block(up: Any, activation: nn.Module | None, down: Any, x: Tensor) -> Tensor:
-    """down(activation(up(x))): in one native call, unless a hook or a gradient needs the steps between."""
+    """down(activation(up(x))): in one native call, unless a hook or a gradient needs the hidden values."""
     if (
         can_fuse(up, activation, down)
         and up.weight.activation_dtype == down.weight.activation_dtype

@@ -12,7 +12,7 @@ from hemibit.nn import table
 from hemibit.nn.table import QuantizedTable
 from hemibit.nn.tensor import Portable, QuantizedTensor
 from hemibit.nn.weight import QuantizedWeight, rows_shape
-from hemibit.ops.native import FAMILY_FP8, FAMILY_FP8_SPARSE
+from hemibit.ops.formats import Format
 from hemibit.recipes import Recipe, as_recipe
 from hemibit.table_recipes import AnyRecipe, IntRows
 
@@ -42,19 +42,28 @@ def stored_parts(recipe: AnyRecipe, shape: Sequence[int]) -> dict[str, StoredPar
             "weight": StoredPart(torch.uint8, rows, (0, None)),
             "weight_format": StoredPart(torch.uint8, (2,), (None, None)),
         }
-    is_fp8 = recipe.format[2] == FAMILY_FP8
+    number_format = recipe.format
+    is_fp8 = number_format.is_ocp and not number_format.is_sparse
+    scale_axes = 0 if number_format.scale_rows else None, 1 if number_format.scale_columns else None
     dtype = torch.float8_e4m3fn if is_fp8 else torch.uint8
     return {
         "weight": StoredPart(dtype, _guarded(rows_shape(recipe, n, k), shape), (0, 1)),
-        "weight_scale": StoredPart(torch.float32, (n,), (0, None)),
+        "weight_scale": StoredPart(torch.float32, number_format.scale_shape(n, k), scale_axes),
         # The dtype float8_e4m3fn says what the codes are; packed bytes do not.
-        "weight_format": StoredPart(torch.uint8, (4,), (None, None), required=not is_fp8),
+        "weight_format": StoredPart(
+            torch.uint8, (len(_stated(number_format)),), (None, None), required=not is_fp8
+        ),
     }
 
 
 def _guarded(codes: tuple[int, int], dense: Sequence[int]) -> tuple[int, ...]:
     """A loader would take codes of the dense weight's shape for its values. A third axis makes it fail."""
     return (*codes, 1) if codes == tuple(dense) else codes
+
+
+def _stated(number_format: Format) -> list[int]:
+    """The contents of `weight_format`. The scale's block is left out if it is one row."""
+    return [VERSION, *(number_format[:3] if number_format.is_row_scaled else number_format)]
 
 
 def key_of(name: str, key: str) -> str:
@@ -84,7 +93,7 @@ def to_entries(portable: Portable, recipe: AnyRecipe, shape: Sequence[int]) -> E
     if isinstance(recipe, IntRows):
         stated = table.format_tensor(recipe, rows.device)
     else:
-        stated = torch.tensor([VERSION, *recipe.format], dtype=torch.uint8, device=rows.device)
+        stated = torch.tensor(_stated(recipe.format), dtype=torch.uint8, device=rows.device)
     return dict(zip(parts, (codes, *scale, stated), strict=True))
 
 
@@ -107,9 +116,9 @@ def from_entries(entries: Mapping[str, Tensor], recipe: AnyRecipe, shape: Sequen
     if isinstance(recipe, IntRows):
         table.check_rows("weight", rows, recipe)
         return (rows,)
-    scale = _scale(entries["weight_scale"], shape[0])
+    scale = _scale(entries["weight_scale"], parts["weight_scale"].shape)
     if not rows.is_meta and rows.numel() > 0:
-        _check_codes(rows, recipe.format[2])
+        _check_codes(rows, recipe.format)
     return rows, scale
 
 
@@ -135,24 +144,25 @@ def _rows(codes: Tensor, part: StoredPart) -> Tensor:
     return codes.detach().view(torch.uint8).reshape(matrix)
 
 
-def _scale(scale: Tensor, n: int) -> Tensor:
-    if not scale.is_floating_point() or scale.shape not in ((n,), (n, 1)):
+def _scale(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if not scale.is_floating_point() or scale.shape not in (shape, (*shape, 1)):
         raise ValueError(
-            f"weight_scale must be [{n}] or [{n}, 1] floats, got {scale.dtype} {list(scale.shape)}"
+            f"weight_scale must be {list(shape)} or {[*shape, 1]} floats, "
+            f"got {scale.dtype} {list(scale.shape)}"
         )
-    scale = scale.detach().reshape(n).float()
+    scale = scale.detach().reshape(shape).float()
     if not scale.is_meta and not scale.isfinite().all():
         raise ValueError("weight_scale must be finite, but holds NaN or infinity")
     return scale
 
 
-def _check_codes(rows: Tensor, family: int) -> None:
-    if family == FAMILY_FP8_SPARSE:
+def _check_codes(rows: Tensor, number_format: Format) -> None:
+    if number_format.is_sparse:
         octets = rows.unflatten(1, (-1, 5))
         rows, nibbles = octets[..., :4], torch.stack((octets[..., 4] & 0xF, octets[..., 4] >> 4))
         if ((nibbles & 3) >= (nibbles >> 2)).any():
             raise ValueError("weight holds 2:4 metadata that names no two columns")
-    if family in (FAMILY_FP8, FAMILY_FP8_SPARSE) and (rows | 0x80).max() == 0xFF:
+    if number_format.is_ocp and (rows | 0x80).max() == 0xFF:
         raise ValueError("weight must be finite, but holds NaN")
 
 
@@ -162,13 +172,12 @@ def _check_format(stated: Tensor, recipe: AnyRecipe) -> None:
         fits, name = found == recipe, found.name
     else:
         numbers = stated.flatten()[:8].tolist()
-        if len(numbers) != 4 or numbers[0] != VERSION:
+        if len(numbers) not in (4, 1 + len(Format._fields)) or numbers[0] != VERSION:
             raise ValueError(
                 f"weight_format must be [{VERSION}, ebits, mbits, family], got {numbers}; "
                 "a later version of hemibit may read it"
             )
-        _, ebits, mbits, family = numbers
-        fits = (ebits, mbits, family) == recipe.format
-        name = {FAMILY_FP8: "fp8", FAMILY_FP8_SPARSE: "fp8-sparse"}.get(family, f"e{ebits}m{mbits}")
+        stored = Format(*numbers[1:])
+        fits, name = stored == recipe.format, stored.name
     if not fits:
         raise ValueError(f"the layer's recipe is {recipe.name}, but the stored weight is {name}")

@@ -17,7 +17,7 @@ from hemibit.ops.row_error import relative_error
 from hemibit.table_recipes import BITS, IntRows
 
 VERSION: Final = 1
-"""Of a stored table: its packed rows, and beside them `format_tensor`."""
+"""The version of a stored table, which is its packed rows and a `format_tensor`."""
 
 
 class QuantizedTable(QuantizedTensor):
@@ -164,7 +164,7 @@ def stored_recipe(name: str, stored_format: Tensor) -> IntRows:
 
 
 def _decode_ends(rows: Tensor, recipe: IntRows) -> Tensor:
-    """The values in each row's last byte of codes, which with the scale and bias is a row of its own."""
+    """Decodes only each row's last byte of codes, which is enough to show a bad scale or bias."""
     return rowwise.dequantize(rows[:, -rowwise.row_bytes(8 // recipe.bits, recipe.bits) :], recipe.bits)
 
 

@@ -149,10 +149,15 @@ class QuantizedTensor(VirtualTensor):
             )
 
     def _encode_changes(self, values: Tensor) -> Portable:
-        """The codes of `values`. A row that has not changed keeps its codes and is not rounded again."""
+        """The codes of `values`. An unchanged row with scales of its own keeps its codes, unrounded."""
         self.check("the new value of a quantized weight", values, self.recipe)
         portable = self.encode(values, self.recipe)[0]
-        if self.is_meta or values.is_meta or values.shape[1] != self.shape[1]:
+        if (
+            self.is_meta
+            or values.is_meta
+            or values.shape[1] != self.shape[1]
+            or len(portable[-1]) != len(values)
+        ):
             return portable
         common = min(len(values), len(self))
         same = (self.dequantize()[:common].to(values) == values[:common]).all(dim=1)

@@ -14,14 +14,14 @@ from hemibit.kernels import apply_environment
 from hemibit.nn.dispatch import VirtualTensor
 from hemibit.nn.tensor import Portable, QuantizedTensor
 from hemibit.ops import functional, sparse_ops
-from hemibit.ops.functional import Description
+from hemibit.ops.formats import Description
 from hemibit.ops.native import ACTIVATIONS_E4M3, LAYOUT_ROWS, check_device, check_dtype, check_float, ops
 from hemibit.ops.row_error import relative_error
 from hemibit.recipes import Recipe, SparseActivationFP8, SparseFP8, as_recipe
 
 
 class QuantizedWeight(QuantizedTensor):
-    """An [N, K] weight, as codes in the layout that its device's kernels read, and a scale for each row.
+    """An [N, K] weight, as codes in the layout that its device's kernels read, and their scales.
 
     `F.linear` multiplies by the codes. Other operators read the dequantized values, or quantize new ones.
     """
@@ -43,7 +43,9 @@ class QuantizedWeight(QuantizedTensor):
         weight.codes, weight.scale = inner
         weight.recipe = recipe
         layout = resident_layout(recipe, weight.codes.device, dtype)
-        weight.description = Description(*recipe.format, layout, int(shape[1]), *recipe.options)
+        weight.description = Description(
+            recipe.format.id, layout, int(shape[0]), int(shape[1]), *recipe.options
+        )
         weight.activation_dtype = dtype
         weight.prunes_input = isinstance(recipe, SparseActivationFP8) and not recipe.applies_activation
         return weight
@@ -51,11 +53,13 @@ class QuantizedWeight(QuantizedTensor):
     @classmethod
     def empty(cls, recipe: Recipe, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Self:
         apply_environment()
-        size = ops.packed_bytes(*recipe.format, resident_layout(recipe, device, dtype), *shape)
+        size = ops.packed_bytes(recipe.format.id, resident_layout(recipe, device, dtype), *shape)
         # A layer that was converted under inference_mode must still work outside it.
         with torch.inference_mode(False):
             codes = torch.empty(size, dtype=torch.uint8, device=device)
-            scale = torch.empty(shape[0], dtype=torch.float32, device=device)
+            scale = torch.empty(
+                math.prod(recipe.format.scale_shape(*shape)), dtype=torch.float32, device=device
+            )
         return cls.around((codes, scale), recipe, shape, dtype)
 
     @staticmethod
@@ -64,28 +68,29 @@ class QuantizedWeight(QuantizedTensor):
 
     @staticmethod
     def encode(values: Tensor, recipe: Recipe) -> tuple[Portable, float]:
-        rows, scale, errors = ops.quantize(values.detach(), *recipe.format, LAYOUT_ROWS, True)
+        rows, scale, errors = ops.quantize(values.detach(), recipe.format.id, LAYOUT_ROWS, True)
+        scale = scale.view(recipe.format.scale_shape(*values.shape))
         return (rows, scale), math.nan if values.is_meta else relative_error(errors.sum(0))
 
     def rows(self) -> Tensor:
         """The codes in the portable layout: uint8 [N, ceil(K * bits / 8)], lowest bits first."""
         out = self.codes.new_empty(rows_shape(self.recipe, *self.shape))
-        ops.repack(self.codes, *self.recipe.format, self.description.layout, *self.shape, LAYOUT_ROWS, out)
+        ops.repack(self.codes, *self.description.matrix, LAYOUT_ROWS, out)
         return out
 
     def portable(self) -> Portable:
-        return self.rows(), self.scale.clone()
+        return self.rows(), self.scale.view(self.recipe.format.scale_shape(*self.shape)).clone()
 
     def load_(self, portable: Portable) -> None:
         rows, scale = portable
         rows = rows.to(self.device).contiguous()
-        ops.repack(rows, *self.recipe.format, LAYOUT_ROWS, *self.shape, self.description.layout, self.codes)
+        ops.repack(rows, self.recipe.format.id, LAYOUT_ROWS, *self.shape, self.description.layout, self.codes)
         self.scale.copy_(scale.detach().reshape(-1))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.activation_dtype
         check_dtype("dtype", dtype)
-        w: Tensor = ops.dequantize(self.codes, self.scale, *self.description[:5], dtype)
+        w: Tensor = ops.dequantize(self.codes, self.scale, *self.description.matrix, dtype)
         return w
 
     def has_layout_for(self, device: torch.device, dtype: torch.dtype) -> bool:
@@ -127,18 +132,18 @@ def _suits_the_kernels(input: object, weight: object, bias: object = None) -> bo
 
 
 def _for_pruned_input(description: Description) -> Description:
-    return Description(*description[:5], ACTIVATIONS_E4M3, description.accumulation)
+    return Description(*description.matrix, ACTIVATIONS_E4M3, description.accumulation)
 
 
 def rows_shape(recipe: Recipe, n: int, k: int) -> tuple[int, int]:
     """The shape of an [n, k] weight's codes in the portable layout."""
-    return n, ops.packed_bytes(*recipe.format, LAYOUT_ROWS, 1, k)
+    return n, recipe.format.row_bytes(k)
 
 
 def resident_layout(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> int:
     check_device("a quantized weight", device)
     check_dtype("a quantized weight", dtype)
-    return int(ops.resident_layout(*recipe.format, device.type == "cuda", dtype, recipe.fp8_activations))
+    return int(ops.resident_layout(recipe.format.id, device.type == "cuda", dtype, recipe.fp8_activations))
 
 
 def check_weight(name: str, w: Tensor, recipe: Recipe) -> None:
@@ -146,7 +151,7 @@ def check_weight(name: str, w: Tensor, recipe: Recipe) -> None:
     check_float(name, w)
     if w.ndim != 2:
         raise ValueError(f"{name} must have shape [N, K], got {list(w.shape)}")
-    ops.packed_bytes(*recipe.format, LAYOUT_ROWS, *w.shape)  # the size limit, before any reading
+    ops.packed_bytes(recipe.format.id, LAYOUT_ROWS, *w.shape)  # the size limit, before any reading
     if w.numel() > 0 and not w.is_meta and not all(math.isfinite(v) for v in torch.aminmax(w.detach())):
         raise ValueError(f"{name} must be finite, but holds NaN or infinity")
     if isinstance(recipe, SparseFP8) and not recipe.prune:

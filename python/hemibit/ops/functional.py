@@ -1,27 +1,16 @@
 """The calls that quantized layers make: autocast, the dtype check and the choice of operator."""
 
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from hemibit.ops.formats import Description
 from hemibit.ops.native import FLOAT_DTYPES, check_float, ops, raise_if_out_of_memory
 
 _linear = torch.ops.hemibit.linear.default
 _linear_no_grad = torch.ops.hemibit.linear_no_grad.default._op  # without the wrapper that only Dynamo needs
-
-
-class Description(NamedTuple):
-    """What the native linear operators need to know of a weight beside its codes and scales."""
-
-    ebits: int
-    mbits: int
-    family: int
-    layout: int
-    in_features: int
-    activations: int
-    accumulation: int
 
 
 Operands: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Description]

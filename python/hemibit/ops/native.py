@@ -8,10 +8,9 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-# The values of hemibit::Family, of Accumulation, and of the two Layouts that are not private to a kernel.
-FAMILY_FPX: Final = 0
-FAMILY_FP8: Final = 1
-FAMILY_FP8_SPARSE: Final = 2
+from hemibit.ops.formats import Description, Format
+
+# The values of hemibit::Accumulation, and of the two Layouts that are not private to a kernel.
 ACCUMULATE_ACCURATE: Final = 0
 ACCUMULATE_FAST: Final = 1
 ACCUMULATE_INVARIANT: Final = 2
@@ -82,7 +81,7 @@ def check_device(name: str, device: torch.device) -> None:
 
 
 def check_devices(x: Tensor, *others: Tensor | None, name: str = "x") -> None:
-    # A meta operand brings a call to its shape function even when the others are real, giving garbage.
+    # One meta operand sends a call to its shape function, which would return garbage for real ones.
     for operand in others:
         if operand is not None and operand.device != x.device:
             raise RuntimeError(
@@ -101,15 +100,11 @@ def _decode_shape(codes: Tensor, *_: int) -> Tensor:
 
 
 @torch.library.register_fake("hemibit::quantize")
-def _quantize_shape(
-    w: Tensor, ebits: int, mbits: int, family: int, layout: int, errors: bool
-) -> tuple[Tensor, ...]:
-    n, k = w.shape
-    width = 8 if layout == LAYOUT_BYTES else 1 + ebits + mbits
-    row_bytes = (k + 7) // 8 * 5 if family == FAMILY_FP8_SPARSE else (k * width + 7) // 8
+def _quantize_shape(w: Tensor, format_id: int, layout: int, errors: bool) -> tuple[Tensor, ...]:
+    (n, k), number_format = w.shape, Format.from_id(format_id)
     return (
-        w.new_empty((n, row_bytes), dtype=torch.uint8),
-        w.new_empty((n,), dtype=torch.float32),
+        w.new_empty((n, k if layout == LAYOUT_BYTES else number_format.row_bytes(k)), dtype=torch.uint8),
+        w.new_empty(number_format.scale_shape(n, k), dtype=torch.float32).flatten(),
         w.new_empty((n if errors else 0, 2), dtype=torch.float64),
     )
 
@@ -121,9 +116,9 @@ def _repack_shape(codes: Tensor, *others: Any) -> None:
 
 @torch.library.register_fake("hemibit::dequantize")
 def _dequantize_shape(codes: Tensor, scale: Tensor, *description: Any) -> Tensor:
-    k, dtype = description[-2:]
+    n, k, dtype = description[-3:]
     check_devices(scale, codes, name="scale")
-    return codes.new_empty((scale.shape[0], k), dtype=dtype)
+    return codes.new_empty((n, k), dtype=dtype)
 
 
 @torch.library.register_fake("hemibit::matmul")
@@ -148,17 +143,18 @@ def _matmul_shape(
 
 
 def linear_shape(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, *description: int) -> Tensor:
-    k = description[4]
+    *_, n, k = Description(*description).matrix
     torch._check(
         x.ndim > 0 and x.shape[-1] == k, lambda: f"x must have shape [..., {k}], got {list(x.shape)}"
     )
     check_devices(x, codes, scale, bias)
-    return x.new_empty((*x.shape[:-1], scale.shape[0]))
+    return x.new_empty((*x.shape[:-1], n))
 
 
 def _linear_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, codes, scale, _, *ctx.description = inputs
-    ctx.save_for_backward(codes, scale, x if ctx.description[5] == ACTIVATIONS_SPARSE else None)
+    x, codes, scale, _, *description = inputs
+    ctx.description = Description(*description)
+    ctx.save_for_backward(codes, scale, x if ctx.description.activations == ACTIVATIONS_SPARSE else None)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -167,10 +163,10 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if needs_scale:
         raise RuntimeError("a quantized weight cannot be trained: its scale must not require a gradient")
     codes, scale, x = ctx.saved_tensors
-    grad_x = grad @ ops.dequantize(codes, scale, *ctx.description[:5], grad.dtype) if needs_x else None
+    grad_x = grad @ ops.dequantize(codes, scale, *ctx.description.matrix, grad.dtype) if needs_x else None
     if grad_x is not None and x is not None:  # the layer applied squared ReLU, and kept two in four
         grad_x = grad_x * (2 * ops.prune(x.detach().relu()))
-    grad_bias = grad.sum_to_size(scale.shape) if needs_bias else None
+    grad_bias = grad.sum_to_size(ctx.description.out_features) if needs_bias else None
     return grad_x, None, None, grad_bias, *[None] * len(ctx.description)
 
 

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from hemibit.ops.formats import Format
 from hemibit.ops.native import LAYOUT_BYTES, check_float, ops
-from hemibit.recipes import Format
 
 
 def quantize(name: str, x: Tensor, number_format: Format) -> tuple[Tensor, Tensor]:
     """uint8 codes of the shape of `x`, and float32 scales of that shape without its last dimension."""
     check_float(name, x)
-    codes, scale, _ = ops.quantize(_as_matrix(name, x.detach()), *number_format, LAYOUT_BYTES, False)
+    codes, scale, _ = ops.quantize(_as_matrix(name, x.detach()), number_format.id, LAYOUT_BYTES, False)
     return codes.view(x.shape), scale.view(x.shape[:-1])
 
 
@@ -29,7 +29,7 @@ def dequantize(codes: Tensor, scale: Tensor, number_format: Format, dtype: torch
     if scale.requires_grad and torch.is_grad_enabled():
         raise RuntimeError("dequantize has no gradient; pass scale.detach()")
     scales = scale.reshape(-1).to(torch.float32, copy=True).contiguous()
-    values: Tensor = ops.dequantize(rows, scales, *number_format, LAYOUT_BYTES, rows.shape[1], dtype)
+    values: Tensor = ops.dequantize(rows, scales, number_format.id, LAYOUT_BYTES, *rows.shape, dtype)
     return values.view(codes.shape)
 
 

@@ -36,7 +36,7 @@ class ParallelLinear(Linear):
 
     _weight_placement: ClassVar[Shard]
     _vector_placement: ClassVar[Placement]
-    """Of the scales and the bias."""
+    """The placement of the scales and the bias."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(f"{type(self).__name__} is made from an hb.Linear, by its shard_(layer, mesh)")
@@ -215,14 +215,14 @@ def _wide_product(x: Tensor, weight: QuantizedWeight) -> Tensor:
         return linear(x, weight)
     degree = 2 if getattr(weight.recipe, "applies_activation", False) else 1
     norm = torch.linalg.vector_norm(x.detach(), degree, -1, keepdim=True, dtype=torch.float32)
-    bound = norm**degree * (weight.scale.abs().max() * weight.recipe.largest_code / _FLOAT16_ROOM)
+    bound = norm**degree * (weight.scale.abs().max() * weight.recipe.format.largest_code / _FLOAT16_ROOM)
     divisor = torch.exp2((bound.clamp(1, _LARGEST_DIVISOR).log2() / degree).ceil())
     y: Tensor = linear(x / divisor.to(x.dtype), weight) * divisor**degree
     return y
 
 
 def _own_columns(k: int, mesh: DeviceMesh) -> int:
-    # With such a step, DTensor's split of a row's bytes is also its split of the row's columns.
+    # If 8 divides the step, DTensor cuts a row's bytes at the same places as it would cut its columns.
     step = -(-k // mesh.size())
     if mesh.size() > 1 and step % _COLUMN_ALIGNMENT:
         raise ValueError(

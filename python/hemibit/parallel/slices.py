@@ -22,6 +22,6 @@ def own_slice(size: int, mesh: DeviceMesh) -> slice:
 
 
 def from_slice(local: Tensor, mesh: DeviceMesh, placement: Placement, shape: Sequence[int]) -> DTensor:
-    """The DTensor of the given whole shape, which an uneven slice could not tell."""
+    """The DTensor of a slice. The whole shape must be given, since an uneven slice does not imply it."""
     whole = torch.empty(shape, device="meta")
     return DTensor.from_local(local, mesh, [placement], shape=whole.shape, stride=whole.stride())

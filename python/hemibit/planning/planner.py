@@ -199,7 +199,7 @@ def _sizes(layer: nn.Module, options: Sequence[Recipe]) -> list[int]:
 
     def size(recipe: Recipe, device: str) -> int:
         layout = resident_layout(recipe, torch.device(device), w.dtype)
-        return int(ops.packed_bytes(*recipe.format, layout, *w.shape)) + 4 * w.shape[0]
+        return int(ops.packed_bytes(recipe.format.id, layout, *w.shape)) + 4 * w.shape[0]
 
     return [w.nbytes, *(max(size(recipe, "cpu"), size(recipe, "cuda")) for recipe in options)]
 

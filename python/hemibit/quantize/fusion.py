@@ -49,7 +49,7 @@ def _fuse(block: Block) -> None:
 
 
 class _Fused(nn.Module):
-    """Comes before a module's own class, which so keeps its name, its other methods and its instances."""
+    """A mixin before the module's own class, so that the module keeps its name, methods and type checks."""
 
     unfused_class: ClassVar[type[nn.Module]]
 
@@ -62,7 +62,7 @@ class _Fused(nn.Module):
 
 class _FusedChain(_Fused, SquaredReLUMLP):
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        # The module's callers know its argument by its own name.
+        # Callers may pass the input under the keyword of the module's own class.
         return SquaredReLUMLP.forward(self, *args, *kwargs.values())
 
 

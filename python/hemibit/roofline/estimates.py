@@ -122,6 +122,6 @@ def _sizes(shape: Shape) -> list[int]:
 def _case(shape: Shape, recipe: Recipe | str) -> list[int]:
     """Encodes a shape and a recipe as the integers that the native operators take."""
     if recipe == BF16:
-        return [*_sizes(shape), 0, 0, 0, 0, 0]
+        return [*_sizes(shape), 0, 0, 0]
     known = as_recipe(recipe)
-    return [*_sizes(shape), *known.format, *known.options]
+    return [*_sizes(shape), known.format.id, *known.options]

@@ -52,7 +52,7 @@ def settings(layer: Any, recipe: Recipe, m: int) -> dict[str, Callable[..., Tens
 def _schema(recipe: Recipe) -> Any:
     from humming.schema import HummingWeightSchema
 
-    ebits, mbits, _ = recipe.format
+    ebits, mbits = recipe.format.ebits, recipe.format.mbits
     return HummingWeightSchema(b_dtype=f"float{1 + ebits + mbits}e{ebits}m{mbits}")
 
 
