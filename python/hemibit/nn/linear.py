@@ -77,10 +77,11 @@ class Linear(QuantizedModule, nn.Linear):
         super().hold_(weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        if isinstance(weight, QuantizedWeight):
-            return linear(input, weight, self.bias)
-        return F.linear(input, weight, self.bias)  # torch.func and DataParallel put dense values in its place
+        # Reading the parameters as attributes would cost a small layer a microsecond.
+        parameters = self._parameters
+        if isinstance(weight := parameters.get("weight"), QuantizedWeight) and "bias" in parameters:
+            return linear(input, weight, parameters["bias"])
+        return F.linear(input, self.weight, self.bias)  # torch.func and DataParallel swap in dense values
 
     def kernel_for(self, m: int) -> str:
         """The name of the kernel that `m` tokens would run."""

@@ -11,6 +11,8 @@ from hemibit.ops.native import FLOAT_DTYPES, check_float, ops, raise_if_out_of_m
 
 _linear = torch.ops.hemibit.linear.default
 _linear_no_grad = torch.ops.hemibit.linear_no_grad.default._op  # without the wrapper that only Dynamo needs
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_is_compiling = torch.compiler.is_compiling
 
 
 Operands: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Description]
@@ -32,9 +34,11 @@ def linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """x @ W^T + bias. `dtype` is the layer's."""
-    if (cast := _cast_for(x, dtype)) is not None:
+    # The host's time decides a small layer's speed, so the usual call passes as few tests as it can.
+    is_usual = type(x) is Tensor and x.dtype is dtype and not _is_any_autocast_enabled()
+    if not is_usual and (cast := _cast_for(x, dtype)) is not None:
         x, bias = x.to(cast), _to(bias, cast)
-    operator = _linear if torch.compiler.is_compiling() or wants_gradient(x, bias) else _linear_no_grad
+    operator = _linear if _is_compiling() or wants_gradient(x, bias) else _linear_no_grad
     try:
         y: Tensor = operator(x, codes, scale, bias, *description)
     except RuntimeError as error:
@@ -83,4 +87,8 @@ def wants_gradient(*tensors: object) -> bool:
         isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     ):
         raise NotImplementedError("quantized layers have reverse-mode gradients only, not forward-mode ones")
-    return torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return False
