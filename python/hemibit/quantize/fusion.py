@@ -33,7 +33,7 @@ def unfuse_(module: nn.Module) -> None:
 
 def _after_activation(parent: nn.Module, blocks: list[Block]) -> list[nn.Module]:
     """The children that must not apply a squared ReLU themselves, as their parent does it."""
-    if blocks or is_sequence(own_class(parent)):
+    if blocks or (is_sequence(own_class(parent)) and "forward" not in vars(parent)):
         return [block.layer(block.down) for block in blocks if block.activation]
     # The order of the calls is unknown here, but a layer that leaves the activation alone is right in any.
     return list(map(base_layer, parent.children())) if any(map(is_squared_relu, parent.children())) else []
@@ -49,7 +49,7 @@ def _fuse(block: Block) -> None:
 
 
 class _Fused(nn.Module):
-    """Comes before a module's own class, which so keeps its name, its other methods and its instances."""
+    """A mixin before the module's own class, so that the module keeps its name, methods and type checks."""
 
     unfused_class: ClassVar[type[nn.Module]]
 
@@ -62,7 +62,7 @@ class _Fused(nn.Module):
 
 class _FusedChain(_Fused, SquaredReLUMLP):
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        # The module's callers know its argument by its own name.
+        # Callers may pass the input under the keyword of the module's own class.
         return SquaredReLUMLP.forward(self, *args, *kwargs.values())
 
 
