@@ -18,7 +18,7 @@ struct KernelPlan {
   std::int64_t workspace_bytes = 0;
   std::int64_t panel_rows = 0;  ///< see LinearPlan
   cuda::QuantizerHints quantizer = {};
-  std::variant<std::monostate, cpu::Schedule, cuda::sm90::Choice> config = {};
+  std::variant<std::monostate, cpu::Schedule, cuda::sm90::Choice> config = std::monostate{};
 };
 
 /// `supports` sees the GEMM as the caller built it, with m > 0 and n > 0. The other functions see it after

@@ -10,22 +10,32 @@
 namespace hemibit {
 namespace {
 
-/// The last row of each device. It takes any format, and a packed layout always has a row before it.
+bool is_readable(const Context& /*context*/, const Gemm& gemm) { return is_row_major(gemm.w.layout); }
+
+KernelPlan plan_general(const Context& context, const Gemm& gemm) {
+  return {.panel_rows = context.device == Device::kCuda ? cuda::advised_panel_rows(gemm) : 0};
+}
+
 template <Device kDevice>
-constexpr Kernel kGeneralKernel{
-    .device = kDevice,
-    .supports = [](const Context&, const Gemm& gemm) { return is_row_major(gemm.w.layout); },
-    .plan =
-        [](const Context&, const Gemm& gemm) {
-          return KernelPlan{.panel_rows = kDevice == Device::kCuda ? cuda::advised_panel_rows(gemm) : 0};
-        },
-    .name = [](const Gemm&, const KernelPlan&) -> std::string {
-      return kDevice == Device::kCuda ? "cuda_general" : "cpu_general";
-    },
-    .run = [](const Context& context, const Gemm& gemm, const KernelPlan&,
-              std::byte*) { general_gemm(context, gemm); },
-    .wants_compressed_input = [](const Gemm&) { return true; },
-};
+std::string general_name(const Gemm& /*gemm*/, const KernelPlan& /*plan*/) {
+  return kDevice == Device::kCuda ? "cuda_general" : "cpu_general";
+}
+
+void run_general(const Context& context, const Gemm& gemm, const KernelPlan& /*plan*/,
+                 std::byte* /*workspace*/) {
+  general_gemm(context, gemm);
+}
+
+bool always(const Gemm& /*gemm*/) { return true; }
+
+/// The last row of each device. It takes any format, and a device-specific layout always has a row before it.
+template <Device kDevice>
+constexpr Kernel kGeneralKernel{.device = kDevice,
+                                .supports = is_readable,
+                                .plan = plan_general,
+                                .name = general_name<kDevice>,
+                                .run = run_general,
+                                .wants_compressed_input = always};
 
 // clang-format off
 constexpr const Kernel* kKernels[] = {

@@ -38,7 +38,7 @@ def capture(call):
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("name", ["linear-e3m2", "linear-fp8", "linear-fp6-a8", "linear-fp8-sparse-accurate"])
+@pytest.mark.parametrize("name", ["linear-e3m2", "linear-fp8", "linear-fp6-a8", "linear-fp8-sparse"])
 @pytest.mark.parametrize(("n", "k"), [(16_000, 200), (2_111, 4_100), (17_000, 8_200), (8_190, 28_672)])
 def test_the_chosen_tiles_of_large_layers(name, n, k):
     operation = PRODUCTS[name](Setting(n, k, "cuda", torch.bfloat16, True, "integers"))
@@ -73,10 +73,11 @@ def test_wide_tiles_stay_accurate_on_a_long_one_sided_sum(m, n):
 def test_sparse_activations_reach_the_sparse_tensor_cores_with_many_tokens():
     up, down = (nn.Linear(512, 512, device="cuda", dtype=torch.bfloat16) for _ in range(2))
     mlp = hb.SquaredReLUMLP.from_float(up, down, "fp8-sparse-act")
+    layer = hb.Linear.from_float(down, "fp8-sparse-act")
     for m, is_sparse in ((64, False), (512, True)):
         first, second = mlp.kernel_for(m).split(" + ")
         assert first.endswith("_srelu")
-        assert ("sparse_act" in second) == ("sparse_act" in mlp.down_proj.kernel_for(m)) == is_sparse
+        assert ("sparse_act" in second) == ("sparse_act" in layer.kernel_for(m)) == is_sparse
 
 
 @pytest.mark.usefixtures("hopper")
@@ -202,7 +203,7 @@ def test_weights_written_by_the_previous_kernel_are_seen(recipe):
 
     def swap_and_run(source):
         layer.weight.scale.copy_(source.weight.scale)
-        torch.bitwise_or(source.weight.codes, 0, out=layer.weight_codes)
+        torch.bitwise_or(source.weight.codes, 0, out=layer.weight.codes)
         return layer(x)
 
     graph, outputs = capture(lambda: [swap_and_run(source) for source in sources * 10])
