@@ -29,16 +29,18 @@ __device__ __forceinline__ Range join(Range a, Range b) {
 /// The minimum and the maximum of this thread's pieces of a row. 16-bit elements are compared two at a time.
 template <class P, class T>
 __device__ __forceinline__ Range range_of(const RowWalk& walk, const T* x) {
-  const auto load = [&](std::uint32_t piece) { return P::load(x, piece); };
   const float infinity = float_of(kFloatInfinityBits);
   if constexpr (sizeof(T) == 2 && P::kCount % 2 == 0) {
     using Pair = std::conditional_t<std::is_same_v<T, Float16>, __half2, __nv_bfloat162>;
     Pair lo{infinity, infinity};
     Pair hi{-infinity, -infinity};
-    walk(load, [&](std::uint32_t, const auto& elements) {
+    const auto load = [&](std::uint32_t piece) {
+      return load_aligned<P::template kElementAlignment<T>, Array<Pair, P::kCount / 2>>(x +
+                                                                                        piece * P::kCount);
+    };
+    walk(load, [&](std::uint32_t, const auto& pairs) {
 #pragma unroll
-      for (int i = 0; i < P::kCount; i += 2) {
-        const auto pair = simd::cast<Pair>(Array<T, 2>{elements.at[i], elements.at[i + 1]});
+      for (const Pair pair : pairs.at) {
         lo = __hmin2_nan(lo, pair);
         hi = __hmax2_nan(hi, pair);
       }
@@ -46,6 +48,7 @@ __device__ __forceinline__ Range range_of(const RowWalk& walk, const T* x) {
     return join({lo.x, hi.x}, {lo.y, hi.y});
   } else {
     Range range{infinity, -infinity};
+    const auto load = [&](std::uint32_t piece) { return P::load(x, piece); };
     walk(load, [&](std::uint32_t, const auto& elements) {
 #pragma unroll
       for (const T element : elements.at) range = join(range, {widen(element), widen(element)});
@@ -73,11 +76,11 @@ __device__ __forceinline__ void quantize_row(const Codec& codec, const RowGroups
   RowScales stored{fit.scale, fit.bias};
   if (const float largest = max_nan(-range.at[0], range.at[1]); !(largest <= kLargestOrdinary)) {
     stored = checked_scales(codec, stored, is_finite(largest));
-    if (!is_finite(stored.scale)) {
-      walk([](std::uint32_t) { return 0; },
-           [&](std::uint32_t piece, int) {
-             P::store_codes(codes, piece, Array<T, P::kCount>{}, [](float) { return 0; });
-           });
+    // Each thread overwrites the pieces that it wrote.
+#pragma unroll 1
+    for (std::uint32_t i = walk.thread; !is_finite(stored.scale) && i < walk.pieces; i += walk.threads) {
+      const std::uint32_t piece = min(i + walk.rotation, i + walk.rotation - walk.pieces);
+      P::store_codes(codes, piece, Array<T, P::kCount>{}, [](float) { return 0; });
     }
   }
   if (walk.thread != 0) return;
