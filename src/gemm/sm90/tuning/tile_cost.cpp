@@ -49,11 +49,9 @@ class Estimate {
 
   [[nodiscard]] MainloopCosts mainloop_costs() const {
     if (problem_.math == Math::k16Bit)
-      return {c_.decode_issue, c_.decode_issue_per_token, c_.decode_tensor_per_token,
-              c_.decode_power_per_token};
+      return {c_.decode_issue, c_.decode_issue_per_token, c_.decode_tensor_per_token, 0};
     if (problem_.sparse != Sparse::kNeither)
-      return {c_.sparse_issue, c_.sparse_issue_per_token, c_.sparse_tensor_per_token,
-              c_.sparse_power_per_token};
+      return {c_.sparse_issue, c_.sparse_issue_per_token, 0, c_.sparse_power_per_token};
     if (widens())
       return {c_.widen_issue, c_.widen_issue_per_token, c_.widen_tensor_per_token, c_.widen_power_per_token};
     return {c_.fp8_issue, c_.fp8_issue_per_token, c_.fp8_tensor_per_token, c_.fp8_power_per_token};
@@ -119,17 +117,16 @@ class Estimate {
 
   [[nodiscard]] double stores() const {
     const int tiles = s_.whole_waves() + ceil_div(s_.split_tiles, s_.workers);
-    return (tiles * c_.store_per_token * tile_.tokens) + ((tiles - 1) * c_.next_tile);
+    return tiles * c_.store_per_token * tile_.tokens;
   }
 
   [[nodiscard]] double reduction() const {
     if (s_.split_tiles == 0) return 0;
     const bool after_quantizer = problem_.follows_quantizer;
     if (s_.cluster_splits > 1) {
-      return std::log2(s_.cluster_splits) *
-             (after_quantizer
-                  ? c_.cluster_after_quantizer + (c_.cluster_after_quantizer_per_token * tile_.tokens)
-                  : c_.cluster + (c_.cluster_per_token * tile_.tokens));
+      return std::log2(s_.cluster_splits) * (after_quantizer
+                                                 ? c_.cluster_after_quantizer_per_token * tile_.tokens
+                                                 : c_.cluster + (c_.cluster_per_token * tile_.tokens));
     }
     // Half of a packet is its nonce, but packets are sent only for the tokens that exist.
     const auto sent = static_cast<double>(
@@ -146,13 +143,8 @@ class Estimate {
 
   /// Without a quantizer between them, the next GEMM can start early only on SMs that this one leaves free.
   [[nodiscard]] double crowding() const {
-    constexpr double kLongestPrefetch = 6;
     if (problem_.follows_quantizer) return c_.cta_after_quantizer * ctas_;
-    double cost = c_.cta * ctas_;
-    if (2 * ctas_ > sm_count_) cost += c_.no_room + (c_.no_prefetch * std::min(memory(), kLongestPrefetch));
-    // The largest clusters can fill about 7/8 of the SMs.
-    if (s_.cluster_splits == kConsumerWarps && 16 * ctas_ > 7 * sm_count_) cost += c_.no_room_for_clusters;
-    return cost;
+    return (c_.cta * ctas_) + (2 * ctas_ > sm_count_ ? c_.no_room : 0);
   }
 
   /// The cost of cutting the tokens into several tiles where a wider one would hold them.
@@ -168,7 +160,7 @@ class Estimate {
   }
 
   [[nodiscard]] double start() const {
-    if (tile_.cluster > 1) return is_swapped() ? c_.swapped_multicast_start : c_.multicast_start;
+    if (tile_.cluster > 1) return is_swapped() ? 0 : c_.multicast_start;
     return widens() && tile_.tokens > 64 ? c_.wide_widen_start : 0;
   }
 

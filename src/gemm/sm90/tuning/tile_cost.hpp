@@ -14,7 +14,6 @@ struct TileCosts {
   double decode_issue = 0.242;
   double decode_issue_per_token = 0.00196;
   double decode_tensor_per_token = 0.0036;
-  double decode_power_per_token = 0.00189;
   double fp8_issue = 0.201;
   double fp8_issue_per_token = 0.000675;
   double fp8_tensor_per_token = 0.00194;
@@ -25,7 +24,6 @@ struct TileCosts {
   double widen_power_per_token = 0.00194;
   double sparse_issue = 0.163;
   double sparse_issue_per_token = 0.000268;
-  double sparse_tensor_per_token = 0.000933;
   double sparse_power_per_token = 0.000733;
   double sparse_promotion_per_token = 0.000277;
   double multicast_slowdown = 0.02;
@@ -43,12 +41,10 @@ struct TileCosts {
 
   // Starting, and storing tiles.
   double multicast_start = 1.5;
-  double swapped_multicast_start = 0.268;
   double wide_widen_start = 0.42;
   double cta = 0.00198;
   double cta_after_quantizer = 0.00195;
   double store_per_token = 0.0127;
-  double next_tile = 0.581;
   double several_narrow_tiles = 0.121;
   double next_narrowest_tile = 0.02;
 
@@ -64,13 +60,10 @@ struct TileCosts {
   double second_work_tile_per_token = 0.0041;
   double cluster = 0.0758;
   double cluster_per_token = 0.00426;
-  double cluster_after_quantizer = 0.013;
   double cluster_after_quantizer_per_token = 0.006;
 
   // Leaving the next GEMM no free SMs on which to start early.
   double no_room = 0.249;
-  double no_prefetch = 0.0143;
-  double no_room_for_clusters = 0.186;
 };
 
 double estimated_microseconds(const Problem& problem, int sm_count, const Choice& choice,
