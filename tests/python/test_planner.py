@@ -105,6 +105,19 @@ def test_a_byte_budget_gives_a_lower_kl_than_any_recipe_that_fits(model):
     assert shapes.model_bytes(model) == found.outcome.bytes <= budget
 
 
+def test_layers_that_engines_merge_get_one_recipe(model):
+    for block in model.model.layers:  # apart, these would be rounded far more coarsely than their siblings
+        block.self_attn.q_proj.weight.data *= 0.01
+        block.mlp.gate_proj.weight.data[1:] *= 0.01
+    in_fp6 = copy.deepcopy(model)
+    hb.quantize_(in_fp6, "fp6")
+    found = plan(model, Bytes(), max_bytes=shapes.model_bytes(in_fp6), text=TEXT, recipes=FEW, device="h100")
+    assert len(set(found.layers.values())) > 1
+    for merged in (("self_attn.q", "self_attn.k", "self_attn.v"), ("mlp.gate", "mlp.up")):
+        for index in range(2):
+            assert len({found.layers[f"model.layers.{index}.{part}_proj"] for part in merged}) == 1
+
+
 def test_layers_that_are_filtered_or_not_reached_stay(model):
     model.model.layers[0].spare = nn.Linear(128, 128, device=model.device)
     found = plan(

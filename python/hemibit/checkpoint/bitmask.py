@@ -33,13 +33,18 @@ class Bitmasked(StoredTensor):
         first, last = wanted.start // 8, -(-wanted.stop // 8)  # in bytes of the mask
         values = self.values.read(rows, slice(4 * first, 4 * last))
         mask = self.mask.read(rows, slice(first, last))
-        bits = (mask[..., None] >> torch.arange(8, dtype=torch.uint8, device="cpu")).bitwise_and_(1)
-        bits = bits.flatten(1)[:, : 2 * values.shape[1]]
-        if (bits.unflatten(1, (values.shape[1] // 2, 4)).sum(-1, dtype=torch.uint8) != 2).any():
-            raise ValueError(f"{self.mask.name} in {self.mask.path} must keep two of each four columns")
-        raw = values.view(_INTEGERS[values.element_size()])  # FP8 has no scatter
-        dense = raw.new_zeros(bits.shape).masked_scatter_(bits.bool(), raw).view(self.dtype)
+        dense = decompress(values, mask, f"{self.mask.name} in {self.mask.path}")
         return dense[:, wanted.start - 8 * first : wanted.stop - 8 * first : wanted.step]
+
+
+def decompress(values: Tensor, mask: Tensor, mask_name: str) -> Tensor:
+    """The [N, K] matrix that [N, K/2] values and their mask stand for."""
+    bits = (mask[..., None] >> torch.arange(8, dtype=torch.uint8, device=mask.device)).bitwise_and_(1)
+    bits = bits.flatten(1)[:, : 2 * values.shape[1]]
+    if (bits.unflatten(1, (values.shape[1] // 2, 4)).sum(-1, dtype=torch.uint8) != 2).any():
+        raise ValueError(f"{mask_name} must keep two of each four columns")
+    raw = values.view(_INTEGERS[values.element_size()])  # FP8 has no scatter
+    return raw.new_zeros(bits.shape).masked_scatter_(bits.bool(), raw).view(values.dtype)
 
 
 def expand(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

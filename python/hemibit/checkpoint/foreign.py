@@ -58,13 +58,7 @@ def read(
 
     The tensors say which layers are quantized, and the settings what they mean.
     """
-    try:
-        recipe, block = _scheme(settings)
-        is_pruned = _pruned_layers(settings.get("sparsity_config") or {})
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
-    except (AttributeError, TypeError, re.error) as error:
-        raise ValueError(f"{where} has a malformed quantization_config ({error})") from None
+    recipe, block, is_pruned = parse(settings, where)
     if settings.get("sparsity_config"):
         tensors = bitmask.expand(tensors)
     parts: dict[str, dict[str, StoredTensor]] = {}
@@ -89,6 +83,18 @@ def read(
         if isinstance(layer.parts["weight"], bitmask.Bitmasked) or is_pruned(layer.name):
             layers[index] = replace(layer, recipe=SparseFP8())
     return layers, tensors
+
+
+def parse(
+    settings: Mapping[str, Any], where: object
+) -> tuple[Recipe, tuple[int, int] | None, Callable[[str], bool]]:
+    """The settings' recipe, the size of a block with one scale, and whether a layer, by its name, is 2:4."""
+    try:
+        return *_scheme(settings), _pruned_layers(settings.get("sparsity_config") or {})
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+    except (AttributeError, TypeError, re.error) as error:
+        raise ValueError(f"{where} has a malformed quantization_config ({error})") from None
 
 
 def _method(settings: Mapping[str, Any]) -> Any:

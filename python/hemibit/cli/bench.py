@@ -13,6 +13,7 @@ from hemibit.bench.mixdim import MixDim
 from hemibit.bench.models import Models
 from hemibit.bench.peers import Peers
 from hemibit.bench.rowwise import Rowwise
+from hemibit.bench.serve import Serve
 from hemibit.bench.sparse import Sparse
 
 app = typer.Typer(
@@ -20,5 +21,5 @@ app = typer.Typer(
     epilog="Example: hemibit bench fpx --outfile fpx.csv",
     rich_markup_mode=None,
 )
-for suite in (FPx, FP8, Compress, Sparse, FFN, Models, Peers, Decode, Rowwise, MixDim, Bag):
+for suite in (FPx, FP8, Compress, Sparse, FFN, Models, Peers, Decode, Serve, Rowwise, MixDim, Bag):
     add_suite(app, suite)

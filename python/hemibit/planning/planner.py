@@ -1,7 +1,7 @@
 """`hb.plan`: a recipe for each layer of a language model, within a budget."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any, Final
@@ -18,9 +18,10 @@ from hemibit.nn.linear import Linear, float_weight
 from hemibit.nn.weight import check_weight, resident_layout
 from hemibit.ops.native import ops
 from hemibit.planning.plan import ORIGINAL, Goal, Outcome, Plan
-from hemibit.planning.search import Choice, Cost, Search
+from hemibit.planning.search import Choice, Cost, Search, sum_of
 from hemibit.planning.sensitivity import sensitivities
 from hemibit.quantize.choice import Filter, choose
+from hemibit.quantize.roles import MERGED
 from hemibit.recipes import Recipe, SparseActivationFP8, as_recipe
 from hemibit.roofline.devices import Device, DeviceLike, find_device
 from hemibit.roofline.estimates import BF16, check_size, estimate
@@ -48,7 +49,7 @@ def plan(
     With `max_kl`, the plan is the fastest found for calls of `tokens` tokens on `device` (see `hb.roofline`)
     whose KL divergence from the model, measured on `text`, is within it. `max_bytes` limits the size of all
     parameters; alone, it gives the plan of the lowest KL that fits. `filter_fn(module, name)` keeps layers
-    out of the plan.
+    out of the plan. Layers that serving engines merge (Q, K and V; gate and up) get the same recipe.
     """
     check_budget(max_kl, max_bytes)
     if not hasattr(tokenizer, "bos_token_id"):
@@ -123,21 +124,24 @@ class _Trials:
         self._model, self._layers, self._options = model, layers, options
         self._evaluator, self._progress = evaluator, progress
         self._other_bytes = _other_bytes(model, layers)
-        costs: list[list[Cost]] = []
+        costs: dict[str, list[Cost]] = {}
         for name, layer in layers.items():
             if not all(map(math.isfinite, estimated[name])):
                 raise ValueError(f"the gradient of layer {name!r} is not finite; try bfloat16 or float32")
             n, k = float_weight(layer).shape
             times = [estimate(tokens, k, n, each, card).seconds for each in (BF16, *options)]
-            costs.append(list(map(Cost, times, (0, *estimated[name]), _sizes(layer, options))))
+            costs[name] = list(map(Cost, times, (0, *estimated[name]), _sizes(layer, options)))
         self._ideal = [estimate(1, 1, 1, each, card).hardware_bound for each in (BF16, *options)]
-        self._search = Search(costs, self._measure)
+        self._groups = _merged_groups(layers)
+        by_group = [list(map(sum_of, zip(*(costs[n] for n in names), strict=True))) for names in self._groups]
+        self._search = Search(by_group, self._measure)
 
     def single(self, recipe: Recipe) -> Choice:
-        return (self._options.index(recipe) + 1,) * len(self._layers)
+        return (self._options.index(recipe) + 1,) * len(self._groups)
 
     def recipes(self, choice: Choice) -> dict[str, Recipe]:
-        return {name: self._options[i - 1] for name, i in zip(self._layers, choice, strict=True) if i > 0}
+        chosen = zip(self._groups, choice, strict=True)
+        return {name: self._options[i - 1] for names, i in chosen if i > 0 for name in names}
 
     def best(self, max_kl: float | None, max_bytes: int | None) -> Choice:
         return self._search.best(max_kl or math.inf, (max_bytes or math.inf) - self._other_bytes)
@@ -182,6 +186,16 @@ def _layers(model: nn.Module, options: Sequence[Recipe], filter_fn: Filter | Non
         for recipe in options:
             check_weight(f"the weight of layer {name!r}", float_weight(layer), recipe)
     return layers
+
+
+def _merged_groups(layers: Iterable[str]) -> list[list[str]]:
+    """The layers in groups that get one recipe, so that a serving engine can run each group as one product."""
+    merged_as = {part: merged for merged, parts in MERGED.items() for part in parts}
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name in layers:
+        parent, _, leaf = name.rpartition(".")
+        groups.setdefault((parent, merged_as.get(leaf, leaf)), []).append(name)
+    return list(groups.values())
 
 
 def _options(recipes: Sequence[Recipe | str]) -> list[Recipe]:

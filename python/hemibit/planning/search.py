@@ -1,14 +1,14 @@
 """Finds an assignment that meets the budget when it is measured, and not only by estimate."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Final, NamedTuple, TypeAlias
 
 from hemibit.ops.native import ops
 from hemibit.roofline.devices import checked_natively
 
 Choice: TypeAlias = tuple[int, ...]
-"""The index of an option for each layer."""
+"""The index of an option for each layer, or for each group of layers that share a recipe."""
 
 _ROUNDS: Final = 6
 _MIX_SHARE: Final = 0.85
@@ -28,6 +28,10 @@ class Cost(NamedTuple):
     bytes: float
 
 
+def sum_of(costs: Iterable[Cost]) -> Cost:
+    return Cost(*map(sum, zip(*costs, strict=True)))
+
+
 class _Point(NamedTuple):
     """A limit on the estimated KL, and the KL that was measured under it."""
 
@@ -44,8 +48,7 @@ class Search:
         self._measured: dict[Choice, float] = {}
 
     def total(self, choice: Choice) -> Cost:
-        chosen = (options[index] for options, index in zip(self._costs, choice, strict=True))
-        return Cost(*map(sum, zip(*chosen, strict=True)))
+        return sum_of(options[index] for options, index in zip(self._costs, choice, strict=True))
 
     def kl(self, choice: Choice) -> float:
         """The measured divergence. The choice becomes a candidate for `best`."""

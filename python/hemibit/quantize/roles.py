@@ -24,6 +24,9 @@ _ROUTER_NAME: Final = re.compile(r"(^|_)router(_|$)|^shared_expert_gate$")
 _ROUTER_CLASS: Final = re.compile(r"Router$|Gating$|Mo[Ee]\w*Gate$")
 _TASK_HEAD_NAMES: Final = ("classifier", "score", "qa_outputs")
 
+MERGED: Final = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+"""Sibling layers that serving engines run as one, under the name of that one."""
+
 
 def find_roles(model: nn.Module) -> dict[nn.Module, Role]:
     """The role of each module that has one. A module passes its role on to those inside it."""
@@ -34,6 +37,18 @@ def find_roles(model: nn.Module) -> dict[nn.Module, Role]:
             for inner in module.modules():
                 roles.setdefault(inner, role)
     return roles
+
+
+def role_by_name(path: str) -> Role | None:
+    """The role that a linear layer's full name shows, for an engine that has its own classes of model."""
+    names = path.split(".")
+    if any(map(_ADAPTER_NAME.search, names)):
+        return Role.ADAPTER
+    if "lm_head" in names:
+        return Role.OUTPUT_HEAD
+    if names[-1] in _TASK_HEAD_NAMES:
+        return Role.TASK_HEAD
+    return Role.ROUTER if names[-1] in ("gate", "gating") or any(map(_ROUTER_NAME.search, names)) else None
 
 
 def _roles_within(parent: nn.Module) -> Iterator[tuple[nn.Module, Role]]:

@@ -1,0 +1,168 @@
+"""Builds one rank's share of a layer, which may be several merged, from tensors that arrive one by one."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Final
+
+import torch
+from torch import Tensor
+
+from hemibit.integrations.vllm.forms import Dense, Form, Key
+from hemibit.nn.serialization import Entries, from_entries, stored_parts
+from hemibit.nn.weight import QuantizedWeight
+from hemibit.recipes import Recipe, as_recipe
+
+_COLUMN_STEP: Final = 8
+"""Stored rows can be cut between columns at multiples of this."""
+DAMAGED: Final = "the checkpoint does not match its config.json, so download or convert it again"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A rank's share of one axis: `size` entries from `start` on, of the `whole` that are stored."""
+
+    whole: int
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows of a merged layer that come from one stored layer, such as its keys."""
+
+    name: str
+    form: Form
+    rows: Cut
+
+
+class Assembly:
+    """A part is converted as soon as its tensors have arrived, so at most one is held dense.
+
+    Its rows are quantized whole, and their columns are cut afterwards. A rank therefore gets the codes and
+    scales that converting the model on one device gives, without talking to the other ranks.
+    """
+
+    def __init__(self, parts: Sequence[Part], columns: Cut, device: torch.device, dtype: torch.dtype) -> None:
+        self.parts, self.dtype = parts, dtype
+        self._columns, self._device = columns, device
+        self._keys = [{key.name: key for key in part.form.tensors()} for part in parts]
+        self._arrived: list[Entries] = [{} for _ in parts]
+        self._converted: dict[int, Entries] = {}
+        self._weights: list[Tensor] | None = None
+        quantized = [part for part in parts if part.form.recipe is not None]
+        if quantized and columns.size != columns.whole and columns.size % _COLUMN_STEP:
+            raise ValueError(
+                f"layer {quantized[0].name!r}: a rank would get {columns.size} of its {columns.whole} "
+                f"columns, but codes can be cut only at multiples of {_COLUMN_STEP}; "
+                "change --tensor-parallel-size, or leave this layer dense"
+            )
+
+    def expected(self) -> Counter[str]:
+        """For each tensor's key, the number of parts that need it, which is 0 if it is optional."""
+        counts: Counter[str] = Counter()
+        for keys in self._keys:
+            counts.update({name: int(key.required) for name, key in keys.items()})
+        return counts
+
+    def needing(self, name: str, indices: Sequence[int]) -> int:
+        """How many of these parts need a tensor."""
+        return sum(name in self._keys[index] and self._keys[index][name].required for index in indices)
+
+    def receive(self, name: str, tensor: Tensor, indices: Sequence[int]) -> None:
+        """Takes a stored tensor, which holds the parts at `indices` one after the other."""
+        whole, offset = sum(self.parts[index].rows.whole for index in indices), 0
+        for index in indices:
+            part, keys, arrived = self.parts[index], self._keys[index], self._arrived[index]
+            with _naming(part):
+                if name not in keys:
+                    raise ValueError(f"it should have no {name}")
+                own = _own_rows(keys[name], tensor, whole, offset, part.rows)
+                # A copy, since some loaders reuse their buffer for the next tensor.
+                arrived[name] = own.to(self._device, memory_format=torch.contiguous_format, copy=True)
+                if not self._missing(index):
+                    self._convert(index, part.form)
+            offset += part.rows.whole
+
+    def invent(self) -> None:
+        """Makes up small random weights, for timing a model without its checkpoint."""
+        generator = torch.Generator(self._device).manual_seed(0)
+        for index, part in enumerate(self.parts):
+            weight = torch.empty(part.rows.size, self._columns.whole, device=self._device, dtype=self.dtype)
+            weight.uniform_(-1e-3, 1e-3, generator=generator)
+            self._arrived[index] = {"weight": weight}
+            recipe = part.form.recipe
+            self._convert(index, Dense(recipe and as_recipe(recipe, prune=True)))
+
+    def take(self) -> list[Tensor]:
+        """A weight for each run of parts with one recipe. The assembly is then ready for another load."""
+        weights, self._weights = self._weights, None
+        if weights is None:
+            index = next(index for index in range(len(self.parts)) if index not in self._converted)
+            lacking = " and ".join(self._missing(index))
+            raise ValueError(f"layer {self.parts[index].name!r} lacks its {lacking}; {DAMAGED}")
+        return weights
+
+    def _missing(self, index: int) -> list[str]:
+        keys = self._keys[index].values()
+        return [key.name for key in keys if key.required and key.name not in self._arrived[index]]
+
+    def _convert(self, index: int, form: Form) -> None:
+        tensors, self._arrived[index] = self._arrived[index], {}
+        n = self.parts[index].rows.size
+        entries = form.entries(tensors, (n, self._columns.whole))
+        self._converted[index] = _own_columns(entries, form.recipe, n, self._columns)
+        if len(self._converted) == len(self.parts):
+            runs = itertools.groupby(range(len(self.parts)), lambda each: self.parts[each].form.recipe)
+            self._weights = [self._join(recipe, list(indices)) for recipe, indices in runs]
+
+    def _join(self, recipe: Recipe | None, indices: Sequence[int]) -> Tensor:
+        pieces = [self._converted.pop(index) for index in indices]
+        if recipe is None:
+            return torch.cat([piece["weight"] for piece in pieces]).to(self.dtype)
+        shape = sum(self.parts[index].rows.size for index in indices), self._columns.size
+        entries = pieces[0]
+        for name, stored in stored_parts(recipe, shape).items():
+            if (axis := stored.split_axes[0]) is not None and len(pieces) > 1:
+                entries[name] = torch.cat([piece.pop(name) for piece in pieces], axis)
+        return QuantizedWeight.from_portable(from_entries(entries, recipe, shape), recipe, shape, self.dtype)
+
+
+def _own_rows(key: Key, tensor: Tensor, whole: int, offset: int, rows: Cut) -> Tensor:
+    """This rank's rows of the part that begins at `offset`, in a tensor that should have `whole` rows."""
+    if not key.by_row:
+        return tensor
+    if key.may_be_scalar and tensor.numel() == 1:
+        return tensor.reshape(1).expand(rows.size)
+    if tensor.shape[:1] != (whole,):
+        raise ValueError(f"{key.name} must have {whole} rows, got {list(tensor.shape)}")
+    own = tensor[offset : offset + rows.whole][rows.start : rows.start + rows.size]
+    if padding := rows.size - len(own):
+        # vLLM pads the vocabulary and discards those logits. Zeros would not be valid in every format.
+        return torch.cat([own, tensor[-1:].expand(padding, *tensor.shape[1:])])
+    return own
+
+
+def _own_columns(entries: Entries, recipe: Recipe | None, n: int, columns: Cut) -> Entries:
+    if columns.size == columns.whole:
+        return entries
+    if recipe is None:
+        return {"weight": entries["weight"].narrow(1, columns.start, columns.size)}
+    own = dict(entries)
+    for name, stored in stored_parts(recipe, (n, columns.size)).items():
+        if (axis := stored.split_axes[1]) is not None:
+            width = stored.shape[axis]
+            own[name] = entries[name].narrow(axis, columns.start // columns.size * width, width).contiguous()
+    return own
+
+
+@contextmanager
+def _naming(part: Part) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        # An error that has a second clause gives its own way out.
+        advice = "" if "; " in str(error) else f"; {DAMAGED}"
+        raise ValueError(f"layer {part.name!r}: {error}{advice}") from None
