@@ -26,7 +26,7 @@ _COMMON = {
 _KINDS = {
     "llama": {"num_key_value_heads": 2, "attention_bias": True, "mlp_bias": True},
     "phi3": {"num_key_value_heads": 2},  # merged in its checkpoint
-    "gpt_neox": {},  # with Q, K and V interleaved
+    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2},  # with Q, K and V interleaved
     "arcee": {"num_key_value_heads": 2},  # with a squared ReLU
     "gpt2": {},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 64},
@@ -78,6 +78,16 @@ def in_transformers(folder, **options):
 def asking_for(recipe, **more):
     """The engine's options that quantize a dense checkpoint while it loads."""
     return {"hf_overrides": {"quantization_config": {"quant_method": "hemibit", "recipe": recipe, **more}}}
+
+
+def with_adapter(model, folder):
+    """The model with a random LoRA adapter, which is saved in the folder."""
+    from peft import LoraConfig, get_peft_model
+
+    targets = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
+    adapted = get_peft_model(model, LoraConfig(r=8, target_modules=targets, init_lora_weights=False))
+    adapted.save_pretrained(folder)
+    return adapted.eval()
 
 
 def edit_tensors(folder, change):

@@ -30,9 +30,8 @@ def configure(folder, **options):
 
 
 def _group(rank, size):
-    return SimpleNamespace(
-        rank_in_group=rank, world_size=size, is_first_rank=rank == 0, is_last_rank=rank == size - 1
-    )
+    place = {"rank_in_group": rank, "is_first_rank": rank == 0, "is_last_rank": rank == size - 1}
+    return SimpleNamespace(**place, world_size=size, device_group=mock.Mock(size=lambda: size))
 
 
 @contextmanager

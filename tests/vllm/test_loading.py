@@ -38,7 +38,8 @@ def saved(source, folder, recipe):
 
 
 def assert_same_tensors(model, other):
-    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+    found, expected = ({k: t for k, t in each.state_dict().items() if t.numel()} for each in (model, other))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @torch.no_grad()
@@ -102,7 +103,7 @@ def test_ranks_get_the_codes_that_convert_gives(llama, tmp_path, recipe, ranks):
     assert_same_tensors(load(llama, last, **asking_for(recipe, prune=True)), load(folder, last))
 
 
-@pytest.mark.parametrize("kind", ["phi3", "gpt_neox"])
+@pytest.mark.parametrize("kind", ["phi3", "falcon"])
 def test_layers_that_are_stored_merged_or_interleaved(tmp_path, kind):
     source = checkpoints.dense(tmp_path / "source", kind)
     folder = converted(source, tmp_path / "converted", "fp6")

@@ -189,7 +189,7 @@ def _layers(model: nn.Module, options: Sequence[Recipe], filter_fn: Filter | Non
 
 
 def _merged_groups(layers: Iterable[str]) -> list[list[str]]:
-    """The layers in groups that get one recipe, so that a serving engine can run each group as one product."""
+    """The layers in groups that get one recipe, so that an engine can run each group as one product."""
     merged_as = {part: merged for merged, parts in MERGED.items() for part in parts}
     groups: dict[tuple[str, str], list[str]] = {}
     for name in layers:

@@ -64,7 +64,7 @@ class HemibitConfig(QuantizationConfig):
             raise ValueError(f"{model_name} is quantized already, so it takes no plan; serve the dense model")
         self.selection.set_model(hf_config.get_text_config())
         self.has_tied_head = getattr(hf_config.get_text_config(), "tie_word_embeddings", False)
-        # The key of vLLM's compile cache covers the model's config, but neither a plan's file nor this object.
+        # The key of the compile cache covers the model's config, but neither a plan's file nor this object.
         hf_config.hemibit_fingerprint = self._fingerprint
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:

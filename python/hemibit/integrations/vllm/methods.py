@@ -170,8 +170,8 @@ class HemibitLinearMethod(LinearMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         _report(self._config)
-        if not hasattr(layer.weight, "stored_key"):
-            return  # a layer that two modules share, and that is packed already
+        if not any(hasattr(each, "stored_key") and each.numel() for each in layer.parameters()):
+            return  # vLLM may ask twice, and the packed weights have replaced the mailboxes already
         if self._invents_weights:
             self._assembly.invent()
             self._invents_weights = False  # a reload brings real ones

@@ -21,7 +21,7 @@ Rename: TypeAlias = Callable[[str], str | None]
 DEFAULT: Final = {"quant_method": manifest.METHOD, "recipe": "fp6"}
 _WHERE: Final = "the quantization_config"
 _USE_VLLM: Final = "leave out --quantization hemibit, and vLLM runs it on its own kernels"
-_REARRANGED: Final = ("gpt2", "llama4", "llama4_text")
+_REARRANGED: Final = ("bloom", "gpt2", "gpt_neox", "llama4", "llama4_text")
 """Types of model whose weights vLLM transposes or permutes as it loads them, which would scramble codes."""
 _RELU2_BLOCKS: Final = {name.split(".")[2]: children for name, children in KNOWN_BLOCKS.items()}
 
