@@ -8,6 +8,8 @@ from vllm import LLM, SamplingParams
 
 TOKENS = list(range(3, 500, 21))
 SMALL = {"max_model_len": 256, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 26}
+# Without the head, whose adapter vLLM cannot apply to a prompt's log-probabilities.
+LORA = {"enable_lora": True, "lora_target_modules": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]}
 _NEW_TOKENS = 8
 
 

@@ -13,7 +13,7 @@ import checkpoints
 import pytest
 import torch
 from checkpoints import MIXED, asking_for, converted, exported, in_transformers
-from engines import SMALL, TOKENS, differences, engine, logprobs_of, scores
+from engines import LORA, SMALL, TOKENS, differences, engine, logprobs_of, scores
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 from vllm.lora.request import LoRARequest
@@ -111,7 +111,7 @@ def test_two_ranks(llama, split):
 def test_an_adapter_and_then_new_weights(llama, tmp_path):
     second = checkpoints.dense(tmp_path / "second", seed=1)
     adapted = checkpoints.with_adapter(quantized(llama, MIXED), tmp_path / "adapter")
-    with engine(llama, **EAGER, **asking_for(MIXED), enable_lora=True) as llm:
+    with engine(llama, **EAGER, **asking_for(MIXED), **LORA) as llm:
         results = scores(llm, [TOKENS], lora_request=LoRARequest("adapter", 1, str(tmp_path / "adapter")))
         assert_agrees(results, adapted, llama)
     with engine(llama, **EAGER, **asking_for(MIXED)) as llm:

@@ -4,7 +4,7 @@ import checkpoints
 import pytest
 import torch
 from checkpoints import MIXED, asking_for, converted, exported, in_transformers
-from engines import TOKENS, differences, engine, logprobs_of, scores
+from engines import LORA, TOKENS, differences, engine, logprobs_of, scores
 from vllm.lora.request import LoRARequest
 
 import hemibit as hb
@@ -57,6 +57,6 @@ def test_compiled_with_graphs(tmp_path, way):
 def test_lora(tmp_path):
     source = dense(tmp_path / "dense")
     adapted = checkpoints.with_adapter(quantized(source, "fp6"), tmp_path / "adapter")
-    with engine(source, **GRAPHS, **asking_for("fp6"), enable_lora=True) as llm:
+    with engine(source, **GRAPHS, **asking_for("fp6"), **LORA) as llm:
         results = scores(llm, PROMPTS, lora_request=LoRARequest("adapter", 1, str(tmp_path / "adapter")))
     assert_agrees(results, adapted)

@@ -30,9 +30,9 @@ class Census:
 
     def __str__(self) -> str:
         counts = Counter(recipe.name for recipe in self._recipes.values() if recipe is not None)
-        quantized = ", ".join(f"{count} layers in {name}" for name, count in counts.most_common())
+        quantized = ", ".join(f"{count} in {name}" for name, count in counts.most_common())
         dense = dict.fromkeys(_INDEX.sub("*", name) for name, recipe in self._recipes.items() if not recipe)
-        return f"hemibit runs {quantized or 'no layer'}. Left dense: {', '.join(dense) or 'nothing'}."
+        return f"hemibit's layers: {quantized or 'none'}. Left dense: {', '.join(dense) or 'nothing'}."
 
 
 def _block_of(name: str) -> str | None:
