@@ -21,13 +21,16 @@ pip_build = --quiet --no-build-isolation --no-deps -Cbuild-dir=$1 -Ccmake.define
 WHEEL_BUILD := $(if $(filter $(WHEEL_CUDA)-all,$(DEV_CUDA)-$(CUDA_ARCHITECTURES)),$(BUILD),build/wheel)
 # The workers share the cores, so their idle OpenMP threads must sleep instead of spinning.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+VLLM := build/vllm
+# The tests import vLLM in many processes, so Python must keep what it has compiled.
+VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(VLLM)/bin/python -m pytest --numprocesses 2
 QUICK_TESTS := fpx fp8 sparse rowwise rowwise_lookup linear module embedding checkpoint files layers
 # These tests run torch.compile or start another Python, which takes seconds.
 SLOW_TESTS := compile or environment or process or importing
 test_file = $(or $(shell find tests/python -name test_$1.py),$(error there is no test_$1.py))
 CXX_FILES = $(shell find examples include src tests tools -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo quick test sanitize lint format build wheel racecheck-wheel check-wheel example
+.PHONY: demo quick test test-vllm sanitize lint format build wheel racecheck-wheel check-wheel example
 
 demo: build
 	$(BIN)/hemibit compare --fallback-shape tiny
@@ -39,6 +42,11 @@ quick: build
 test: build
 	$(BIN)/ctest --test-dir $(BUILD) --verbose --no-tests=ignore
 	$(PYTEST)
+
+# The newest vLLM starts no engine on a CPU, so it runs only the tests that load models without one.
+test-vllm: build $(VLLM)/ready.stamp
+	$(VLLM_PYTEST) tests/vllm
+	PYTHONPATH=$(VLLM)/newest VLLM_TARGET_DEVICE=cpu $(VLLM_PYTEST) tests/vllm/test_loading.py tests/vllm/test_refusals.py
 
 sanitize: .venv/test.stamp
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DHEMIBIT_CUDA=OFF -DHEMIBIT_TESTS=ON -DHEMIBIT_SANITIZE=ON
@@ -101,4 +109,10 @@ $(BIN)/pip:
 
 .venv/lint.stamp: pyproject.toml | $(BIN)/pip
 	$(PIP_INSTALL) $$($(BIN)/python scripts/requirements.py lint)
+	@touch $@
+
+$(VLLM)/ready.stamp: scripts/vllm_env.sh .venv/test.stamp
+	@echo "Installing vLLM into $(VLLM), and compiling its CPU operators."
+	rm -rf $(VLLM)
+	scripts/vllm_env.sh $(BIN)/python $(VLLM)
 	@touch $@

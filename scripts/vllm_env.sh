@@ -3,10 +3,12 @@
 # Makes FOLDER an environment in which vLLM runs on an x86 CPU with AVX2. It borrows hemibit, PyTorch and
 # transformers from PYTHON's environment, and leaves that one unchanged. vLLM has no CPU wheel, so its Python code
 # comes from the CUDA wheel, and the few CPU operators that the tests need are compiled from its source archive.
+# FOLDER/newest gets the newest vLLM, for PYTHONPATH. That one runs on the same PyTorch, and has no operators.
 set -euo pipefail
 base=${1:?expected PYTHON FOLDER}
 folder=$(realpath -m "${2:?expected PYTHON FOLDER}")
 version=0.26.0
+newest=(vllm==0.36.0 'transformers==5.18.*' 'huggingface_hub==2.8.*' compressed-tensors==0.20.1 meteorjson oss-harmony)
 python=$folder/bin/python
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -30,6 +32,7 @@ tar --directory "$scratch" --strip-components 1 -xf "$scratch/vllm-$version.tar.
 {
   pip_install --constraint "$scratch/keep.txt" --requirement "$scratch/requirements/common.txt" torchvision numba
   pip_install --no-deps --only-binary vllm "vllm==$version"
+  pip_install --no-deps --only-binary vllm --target "$folder/newest" "${newest[@]}"
 } &
 installing=$!
 

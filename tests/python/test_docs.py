@@ -25,6 +25,7 @@ from hemibit import parallel
 from hemibit.checkpoint import manifest
 from hemibit.cli import app, main
 from hemibit.console import output
+from hemibit.integrations.vllm.selection import DEFAULT, select
 
 PROGRAM = typer.main.get_command(app)
 HUB_MODEL = re.compile(r"\b(?:HuggingFaceTB|openai-community)/[\w.-]+")
@@ -171,6 +172,11 @@ def test_a_build_command_names_what_exists(words):
         case ["pip", "install", *_]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             assert set(re.findall(r"\[(\w+)\]", line)) <= set(project["optional-dependencies"])
+        case ["vllm", "serve", _, *options]:  # tests/vllm starts engines in these ways
+            given = dict(zip(options[::2], options[1::2], strict=True))
+            assert given.pop("--quantization", manifest.METHOD) == manifest.METHOD
+            select(json.loads(given.pop("--hf-overrides", "{}")).get("quantization_config", DEFAULT))
+            assert given == {}
         case ["cmake", "-S", folder, *_]:
             assert (ROOT / folder / "CMakeLists.txt").is_file()
         case ["cmake", "--build" | "--install", folder, *_]:

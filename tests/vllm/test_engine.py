@@ -129,7 +129,8 @@ def test_a_plan_that_changes_does_not_meet_its_old_compiled_graph(llama, tmp_pat
 
 
 def test_the_benchmark_times_each_engine(capfd):
-    assert main(["bench", "serve", "--device", "cpu", "--recipes", "fp6", "--rounds", "2", "--json"]) == 0
+    options = ["--device", "cpu", "--recipes", "fp6", "--steps", "8", "--rounds", "2", "--json"]
+    assert main(["bench", "serve", *options]) == 0
     rows = json.loads(capfd.readouterr().out)["rows"]
     cases = [("decode", 1), ("decode", 4), ("prefill", 256)]
     expected = [(weights, *case, "") for weights in ("original", "hemibit fp6") for case in cases]

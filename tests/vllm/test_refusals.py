@@ -40,6 +40,14 @@ def test_a_missing_tensor(fp6, layer, key):
         load(fp6)
 
 
+def test_a_missing_norm_with_vllms_own_check(fp6):
+    options = {"model_loader_extra_config": {"enable_weights_track": True}}
+    load(fp6, **options)
+    edit_tensors(fp6, lambda tensors: tensors.pop("model.norm.weight"))
+    with pytest.raises(ValueError, match=r"not initialized from checkpoint: {'model.norm.weight'}"):
+        load(fp6, **options)
+
+
 @pytest.mark.parametrize(
     ("key", "change", "message"),
     [

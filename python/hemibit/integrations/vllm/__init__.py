@@ -1,7 +1,8 @@
 """hemibit as a quantization method of vLLM, which finds `register` through an entry point.
 
 `selection` says how a checkpoint stores each layer, `forms` turns those tensors into codes, and `assembly`
-builds a rank's weights from them. None of the three imports vLLM; `config` and `methods` adapt them to it.
+builds a rank's weights from them. `census` records the outcome. None of these imports vLLM; `config`,
+`layout` and `methods` adapt them to it.
 """
 
 from typing import Any, Final, NoReturn

@@ -102,6 +102,7 @@ class Assembly:
         if weights is None:
             index = next(index for index in range(len(self.parts)) if index not in self._converted)
             lacking = " and ".join(self._missing(index))
+            self._arrived, self._converted = [{} for _ in self.parts], {}
             raise ValueError(f"layer {self.parts[index].name!r} lacks its {lacking}; {DAMAGED}")
         return weights
 

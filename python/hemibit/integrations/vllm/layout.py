@@ -36,7 +36,7 @@ def stored_names(prefix: str, merged: Mapping[str, Sequence[str]]) -> list[str]:
 
 def is_known(layer: Any) -> bool:
     """Whether the layer is split as this module says. A few models have classes with rules of their own."""
-    is_padded = isinstance(layer, MergedColumnParallelLinear) and getattr(layer, "padding_size", 0)
+    is_padded = isinstance(layer, MergedColumnParallelLinear) and getattr(layer, "padding_size", 0) > 0
     return not is_padded and any(type(layer).weight_loader is kind.weight_loader for kind in _KNOWN)
 
 

@@ -52,7 +52,7 @@ def method_for(config: Config, layer: nn.Module, prefix: str) -> Any:
         config.census.add(prefix, None)
     if not (is_head or isinstance(layer, LinearBase)):
         return None
-    names = layout.stored_names(prefix or "lm_head", config.packed_modules_mapping)
+    names = layout.stored_names(prefix or ("lm_head" if is_head else ""), config.packed_modules_mapping)
     if prefix in selection.named():
         names = [prefix]  # it is merged in the checkpoint too
     forms = {name: selection.form_of(name, is_head) for name in names}
@@ -238,7 +238,7 @@ def _load_tensor(layer: Any, param: Tensor, loaded_weight: Tensor, shard_id: lay
     layer.quant_method.receive(param, loaded_weight, shard_id)
 
 
-def _load_bias(layer: Any, param: Tensor, loaded_weight: Tensor, shard_id: layout.ShardId = None) -> None:
+def _load_bias(layer: Any, param: Any, loaded_weight: Tensor, shard_id: layout.ShardId = None) -> None:
     if param is layer:  # vLLM's way to say that a merged layer has no parameter of the tensor's name
         raise ValueError(
             f"the checkpoint holds a tensor for layer {layer.prefix!r} that its quantization_config does not "

@@ -121,11 +121,12 @@ class _OneRecipe(Selection):
         """The rule holds no names."""
 
     def _form_of(self, name: str, is_head: bool) -> Form:
-        if is_head or role_by_name(name):
+        if is_head or not name or role_by_name(name):  # a layer without a name may be a router
             return Dense(None)
         if isinstance(self._recipe, SparseActivationFP8):
             up, _, down = self._relu2_block
-            return Dense({up: self._recipe.dense, down: self._recipe}.get(name.rpartition(".")[2]))
+            by_leaf: dict[str, Recipe] = {up: self._recipe.dense, down: self._recipe}
+            return Dense(by_leaf.get(name.rpartition(".")[2]))
         return Dense(self._recipe)
 
 
