@@ -51,7 +51,8 @@ def changes(name, value, call):
             {-1, 0, 1, 2, 3, 5, 7, 8, 9, 255, value - 1, value + 1, value + 256, 2**30} - {value}
         ):
             yield other, other, False
-        for other in [*NEVER_VALID, value + 2**32]:
+        beyond = 2**56 if name == "format" else 2**32  # a weight's format fills 56 bits
+        for other in [*NEVER_VALID, value + beyond]:
             yield other, other, True
     elif isinstance(value, float):
         for other in (0.0, -1.0, 1e300, float("inf"), float("nan")):

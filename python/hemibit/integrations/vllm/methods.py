@@ -29,7 +29,7 @@ from hemibit.integrations.vllm.forms import Dense, Form
 from hemibit.integrations.vllm.selection import Selection
 from hemibit.nn.weight import QuantizedWeight
 from hemibit.ops import functional
-from hemibit.ops.functional import Description
+from hemibit.ops.formats import Description
 from hemibit.recipes import SparseActivationFP8
 
 # vLLM shows the messages of loggers below its own alone.
