@@ -16,11 +16,6 @@ KernelPlan plan_general(const Context& context, const Gemm& gemm) {
   return {.panel_rows = context.device == Device::kCuda ? cuda::advised_panel_rows(gemm) : 0};
 }
 
-template <Device kDevice>
-std::string general_name(const Gemm& /*gemm*/, const KernelPlan& /*plan*/) {
-  return kDevice == Device::kCuda ? "cuda_general" : "cpu_general";
-}
-
 void run_general(const Context& context, const Gemm& gemm, const KernelPlan& /*plan*/,
                  std::byte* /*workspace*/) {
   general_gemm(context, gemm);
@@ -29,19 +24,27 @@ void run_general(const Context& context, const Gemm& gemm, const KernelPlan& /*p
 bool always(const Gemm& /*gemm*/) { return true; }
 
 /// The last row of each device. It takes any format, and a device-specific layout always has a row before it.
-template <Device kDevice>
-constexpr Kernel kGeneralKernel{.device = kDevice,
-                                .supports = is_readable,
-                                .plan = plan_general,
-                                .name = general_name<kDevice>,
-                                .run = run_general,
-                                .wants_compressed_input = always};
+constexpr Kernel general_kernel(Device device, decltype(Kernel::name) name) {
+  return {.device = device,
+          .supports = is_readable,
+          .plan = plan_general,
+          .name = name,
+          .run = run_general,
+          .wants_compressed_input = always};
+}
+
+constexpr Kernel kCpuGeneralKernel =
+    general_kernel(Device::kCpu, [](const Gemm&, const KernelPlan&) -> std::string { return "cpu_general"; });
+#ifdef HEMIBIT_CUDA_VERSION
+constexpr Kernel kCudaGeneralKernel = general_kernel(
+    Device::kCuda, [](const Gemm&, const KernelPlan&) -> std::string { return "cuda_general"; });
+#endif
 
 // clang-format off
 constexpr const Kernel* kKernels[] = {
     &cpu::kPanelKernel,
     &cpu::kRepackingKernel,
-    &kGeneralKernel<Device::kCpu>,
+    &kCpuGeneralKernel,
 #ifdef HEMIBIT_HOPPER
     &cuda::sm90::kWeightOnlyKernel,
     &cuda::sm90::kFp8Kernel,
@@ -50,7 +53,7 @@ constexpr const Kernel* kKernels[] = {
     &cuda::kDenseFp8Kernel,
     &cuda::kFusedFp8Kernel,
     &cuda::kFusedWeightOnlyKernel,
-    &kGeneralKernel<Device::kCuda>,
+    &kCudaGeneralKernel,
 #endif
 };
 // clang-format on
