@@ -3,6 +3,9 @@
 The work goes into a draft beside the target, which one rename puts in its place. Only a process that is
 killed outright leaves its draft behind, under a name that ends in `.partial`.
 
+A folder that exists already may be a mount point, which no rename can replace. Its draft lies inside it, and
+the finished files are moved up.
+
 A stream is never replaced. Its draft lies in the temporary folder, and is copied to it once complete.
 """
 
@@ -60,24 +63,43 @@ def new_file(path: Path) -> Iterator[Path]:
         _flush(draft)
 
 
-def check_new_folder(path: Path) -> None:
-    """Refuses an existing folder unless it is empty, since its files would be lost."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+def check_new_folder(path: Path, draft: Path | None = None) -> None:
+    """Refuses an existing folder that holds anything but its `draft`, since those files could be lost."""
+    allowed = {"lost+found", draft and draft.name}  # a new ext4 volume has the first
+    if path.exists() and (not path.is_dir() or any(each.name not in allowed for each in path.iterdir())):
         raise FileExistsError(f"cannot write {path}: it exists already; remove it or choose another name")
-    if path.exists() and path.samefile("."):
-        raise _cannot_write(path, "it is the current folder; name a new one")
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """An empty draft that becomes the folder `path` if the block ends without an error."""
+def new_folder(path: Path, last: str | None = None) -> Iterator[Path]:
+    """An empty draft whose contents become those of the folder `path` if the block ends without an error.
+
+    If the folder exists, its files appear one by one, and the one named `last` comes after the others.
+    """
     check_new_folder(path)
     target = Path(os.path.realpath(path))
-    with _draft(path, target) as draft:
+    inside = target.exists()
+    with _scratch(path, target / "hemibit") if inside else _draft(path, target) as draft:
         draft.mkdir(parents=True)
         yield draft
         for each in (*draft.rglob("*"), draft):
             _flush(each)
+        if inside:
+            check_new_folder(path, draft)
+            _move_up(draft, last)
+
+
+def _move_up(draft: Path, last: str | None) -> None:
+    """Moves all the draft's entries to its parent, or else none."""
+    names = sorted((each.name for each in draft.iterdir()), key=lambda name: name == last)
+    try:
+        for name in names:
+            (draft / name).rename(draft.parent / name)
+    except BaseException:
+        for name in names:
+            if not (draft / name).exists():
+                (draft.parent / name).rename(draft / name)
+        raise
 
 
 def check_room(path: Path, draft: Path, nbytes: int) -> None:
@@ -88,12 +110,19 @@ def check_room(path: Path, draft: Path, nbytes: int) -> None:
 
 @contextmanager
 def _draft(path: Path, target: Path) -> Iterator[Path]:
-    draft = target.with_name(f"{target.name[:48]}.{uuid.uuid4().hex[:8]}.partial")
-    try:
+    with _scratch(path, target) as draft:
         yield draft
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
+
+
+@contextmanager
+def _scratch(path: Path, beside: Path) -> Iterator[Path]:
+    """An unused name for a draft of `path`. Whatever has that name at the end is removed."""
+    draft = beside.with_name(f"{beside.name[:48]}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield draft
     except OSError as error:
         # Errors from reading the block's input pass through unchanged.
         if error.errno in _NO_ROOM or str(error.filename).startswith(str(draft)):

@@ -227,9 +227,9 @@ def _find(recipe: Recipe | str) -> Recipe:
         raise TypeError(
             f"a recipe must be a name, or an object such as hb.FPx or hb.FP8, got {type(recipe).__name__}"
         )
-    if recipe in _NAMED:
-        return _NAMED[recipe]
-    if match := re.fullmatch(r"e([0-9]{1,2})m([0-9]{1,2})", recipe):
+    if recipe.lower() in _NAMED:
+        return _NAMED[recipe.lower()]
+    if match := re.fullmatch(r"e([0-9]{1,2})m([0-9]{1,2})", recipe.lower()):
         return FPx(int(match[1]), int(match[2]))
     raise ValueError(
         f"unknown recipe {recipe!r}; expected fp6, fp8-a16, fp8, fp6-a8, fp8-sparse, fp8-sparse-act, one of "

@@ -35,14 +35,14 @@ def as_table_recipe(recipe: IntRows | str) -> IntRows:
         return recipe
     if not isinstance(recipe, str):
         raise TypeError(f"a table's recipe must be a name or hb.IntRows, got {type(recipe).__name__}")
-    if recipe not in _NAMED:
+    if recipe.lower() not in _NAMED:
         raise ValueError(f"a table's recipe must be one of {NAMES}, got {recipe!r}")
-    return _NAMED[recipe]
+    return _NAMED[recipe.lower()]
 
 
 def as_any_recipe(recipe: AnyRecipe | str) -> AnyRecipe:
     """The recipe, for a linear layer or for a table, that a name stands for."""
-    if isinstance(recipe, IntRows) or (isinstance(recipe, str) and recipe in _NAMED):
+    if isinstance(recipe, IntRows) or (isinstance(recipe, str) and recipe.lower() in _NAMED):
         return as_table_recipe(recipe)
     try:
         return as_recipe(recipe)

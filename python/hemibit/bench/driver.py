@@ -23,7 +23,9 @@ from hemibit.measure.machine import Environment, Progress, select_device
 Row = TypeVar("Row")
 Rows: TypeAlias = Generator[Row, None, None]
 
-_Outfile = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the rows as CSV.")]
+_Outfile = Annotated[
+    Path | None, typer.Option(metavar="FILE", parser=options.as_path, help="Also write the rows as CSV.")
+]
 _PROFILE_HELP: Final = (
     "Instead of timing, launch the first case once, cold, between cudaProfilerStart and Stop."
 )

@@ -60,7 +60,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         layout |= keyed(name, outline(recipes[name], weight_shape(layer)))
     columns = {name: weight_shape(layer)[1] for name, layer in layers.items()}
     metadata = manifest.metadata(manifest.describe(recipes) | {"columns": columns})
-    with _atomic.new_file(Path(path)) as draft, tensor_files.writing(draft, layout, metadata) as out:
+    with (
+        _atomic.new_file(Path(path).expanduser()) as draft,
+        tensor_files.writing(draft, layout, metadata) as out,
+    ):
         for key, tensor in others.items():
             out.write(key, tensor)
         for name, layer in layers.items():
@@ -81,7 +84,7 @@ def load_(
     device, but those on the meta device go to `device`. `requantize` allows weights that a recipe cannot hold
     exactly, such as block-scaled FP8, to be rounded again. If anything is refused, the model is unchanged.
     """
-    checkpoint, recipes = match(model, open_checkpoint(Path(path)), requantize)
+    checkpoint, recipes = match(model, open_checkpoint(Path(path).expanduser()), requantize)
     check_device("a model", torch.empty(0, device=device).device)
 
     def entries(name: str) -> dict[str, Tensor]:
@@ -128,7 +131,7 @@ def match(
                     f"layer {name!r} takes {shape[1]} inputs, but the stored one takes {columns}"
                 )
             layer.check(shape, recipes[name], requantize)
-    except ValueError as error:
+    except (ValueError, AttributeError) as error:  # a pattern is no layer's name
         raise ValueError(f"cannot load {checkpoint.path}: {error}") from None
 
     replaced = {key_of(name, "weight") for name in layers}

@@ -8,12 +8,14 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Annotated
 
 import torch
 import typer
 
 from hemibit.cli import bench, compare, convert, generate, info, plan, roofline, table
-from hemibit.console.output import note
+from hemibit.console.output import note, write
 
 app = typer.Typer(
     help="Linear layers in fewer bits: see what a model gains and what it loses.",
@@ -37,6 +39,21 @@ app.command("plan", epilog="Example: hemibit plan openai-community/gpt2 --tokens
 )
 app.add_typer(bench.app, name="bench")
 app.command(epilog="Example: hemibit info --json")(info.info)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        write(f"hemibit {version('hemibit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
 
 
 def main(args: Sequence[str] | None = None) -> int:

@@ -54,9 +54,16 @@ def command(
         ),
     ] = None,
     prune: models.Prune = False,
+    skip: models.Skip = None,
+    only: models.Only = None,
+    revision: models.Revision = None,
     text: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help=f"Measure quality on this text, of at most {MAX_BYTES >> 20} MiB."),
+        typer.Option(
+            metavar="FILE",
+            parser=options.as_path,
+            help=f"Measure quality on this text, of at most {MAX_BYTES >> 20} MiB.",
+        ),
     ] = None,
     shape: Annotated[
         str | None,
@@ -71,12 +78,14 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Quantize a language model with each recipe; show size, quality and speed."""
-    if shape is not None and (model, text, fallback_shape) != (None, None, None):
+    if shape is not None and (model, revision, text, fallback_shape) != (None,) * 4:
         raise typer.BadParameter(
-            "random weights cannot be combined with MODEL, --text or --fallback-shape", param_hint="--shape"
+            "random weights cannot be combined with MODEL, --revision, --text or --fallback-shape",
+            param_hint="--shape",
         )
     default = None if converted else DEFAULT_RECIPES
     recipe_list = _parse_recipes(default if recipes is None else recipes, prune)
+    patterns = models.patterns_of(skip, only, converts=bool(recipe_list))
     shape = None if shape is None else parse_one("--shape", shape, as_shape)
     fallback = None if fallback_shape is None else parse_one("--fallback-shape", fallback_shape, as_shape)
     precision = None if dtype is None else parse_one("--dtype", dtype, as_dtype)
@@ -87,15 +96,15 @@ def command(
 
     def run(source: sources.Source) -> Comparison:
         folders = [sources.from_checkpoint(name, source.dtype, target) for name in converted or ()]
-        return compare(source, [*recipe_list, *folders], content, decode_mode, progress)
+        return compare(source, [*recipe_list, *folders], content, decode_mode, progress, patterns)
 
     name = DEFAULT_MODEL if model is None else model
     if shape is not None:
         result = run(sources.from_shape(shape, precision, target))
     else:
         try:
-            location = Location(name)
-            if recipes is None and not converted and sources.is_quantized(location.config):
+            location = Location(name, revision)
+            if recipes is None and not (converted or patterns) and sources.is_quantized(location.config):
                 result = compare(
                     sources.from_checkpoint(location, precision, target), [], content, decode_mode, progress
                 )

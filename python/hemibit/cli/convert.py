@@ -9,9 +9,9 @@ import typer
 
 from hemibit._atomic import check_new_folder
 from hemibit._text import format_bytes
-from hemibit.compare import sources
 from hemibit.console import models, options
 from hemibit.console.output import print_json, print_text, progress_bar, progress_lines, write
+from hemibit.integrations.transformers.hub import Location
 
 
 class Format(StrEnum):
@@ -21,7 +21,7 @@ class Format(StrEnum):
 
 def command(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to make.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", parser=options.as_path, help="The folder to make.")],
     recipe: Annotated[
         str | None,
         typer.Option(
@@ -31,9 +31,17 @@ def command(
         ),
     ] = None,
     prune: models.Prune = False,
+    skip: models.Skip = None,
+    only: models.Only = None,
+    revision: models.Revision = None,
     file_format: Annotated[
         Format,
-        typer.Option("--format", metavar="NAME", help="hemibit, or compressed-tensors for FP8_DYNAMIC."),
+        typer.Option(
+            "--format",
+            metavar="NAME",
+            case_sensitive=False,
+            help="hemibit, or compressed-tensors for FP8_DYNAMIC.",
+        ),
     ] = Format.HEMIBIT,
     requantize: Annotated[
         bool,
@@ -52,11 +60,19 @@ def command(
 
     progress_lines()(f"reading {model}")
     progress = partial(progress_bar, "writing")
-    source = sources.download(model)
+    location = Location(model, revision)
+    source = location.download()
     exporting = file_format is Format.COMPRESSED_TENSORS
-    config = sources.any_config(str(source))
+    config = Location(str(source)).config
     report = convert_folder(
-        source, config, out, chosen, exporting=exporting, requantize=requantize, progress=progress
+        source,
+        config,
+        out,
+        chosen,
+        patterns=models.patterns_of(skip, only),
+        exporting=exporting,
+        requantize=requantize,
+        progress=progress,
     )
     size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     if as_json:

@@ -11,6 +11,7 @@ from hemibit.compare import sources
 from hemibit.console import models, options
 from hemibit.console.options import as_dtype, parse_one
 from hemibit.console.output import figure, note, print_json, progress_lines, write
+from hemibit.integrations.transformers.hub import Location
 from hemibit.measure.machine import select_device
 
 
@@ -26,6 +27,9 @@ def command(
         ),
     ] = None,
     prune: models.Prune = False,
+    skip: models.Skip = None,
+    only: models.Only = None,
+    revision: models.Revision = None,
     max_new_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Stop after so many tokens.")] = 128,
     temperature: Annotated[
         float, typer.Option(metavar="T", min=0, help="Above 0, sample instead of taking the likeliest token.")
@@ -45,13 +49,14 @@ def command(
         raise typer.BadParameter(f"expected a finite number, got {temperature}", param_hint="--temperature")
     chosen = None if recipe is None else options.parse_recipe("--recipe", recipe)
     (chosen,) = models.with_pruning([chosen], prune)
+    patterns = models.patterns_of(skip, only, converts=chosen is not None)
     precision = None if dtype is None else parse_one("--dtype", dtype, as_dtype)
     target = select_device(device)
     models.prepare_transformers()
     from hemibit.integrations.transformers.generation import generate
 
     progress_lines()(f"loading {model}")
-    source = sources.from_checkpoint(model, precision, target, chosen)
+    source = sources.from_checkpoint(Location(model, revision), precision, target, chosen, patterns)
     show = (lambda _: None) if as_json else _show
     result = generate(
         source.make(), source.tokenizer, prompt, max_new_tokens, temperature, seed, not raw, show

@@ -16,9 +16,11 @@ from hemibit.console import models, options
 from hemibit.console.options import as_count, as_dtype, parse_list, parse_one
 from hemibit.console.output import Column, figure, print_json, print_table, print_text, progress_lines, ratio
 from hemibit.console.paths import check_outputs, printing_beside
+from hemibit.integrations.transformers.hub import Location
 from hemibit.measure.machine import select_device
 from hemibit.planning.plan import Goal, Outcome, Plan
 from hemibit.planning.planner import DEFAULT_RECIPES, check_budget, plan
+from hemibit.quantize.choice import choose
 from hemibit.recipes import as_recipe
 from hemibit.roofline.devices import device_files, find_device
 
@@ -52,9 +54,16 @@ def command(
     prune: Annotated[
         bool, typer.Option("--prune", help="Let fp8-sparse drop the two smaller of every four weights.")
     ] = False,
+    skip: models.Skip = None,
+    only: models.Only = None,
+    revision: models.Revision = None,
     text: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help=f"Measure the KL on this text, of at most {MAX_BYTES >> 20} MiB."),
+        typer.Option(
+            metavar="FILE",
+            parser=options.as_path,
+            help=f"Measure the KL on this text, of at most {MAX_BYTES >> 20} MiB.",
+        ),
     ] = None,
     device: Annotated[
         str | None,
@@ -68,7 +77,12 @@ def command(
     outfile: Annotated[
         Path | None,
         typer.Option(
-            "--outfile", "--out", "-o", metavar="FILE", help=f"Default: {DEFAULT_FILE}, or none with --json."
+            "--outfile",
+            "--out",
+            "-o",
+            metavar="FILE",
+            parser=options.as_path,
+            help=f"Default: {DEFAULT_FILE}, or none with --json.",
         ),
     ] = None,
     as_json: options.Json = False,
@@ -81,8 +95,8 @@ def command(
     count = parse_one("--tokens", tokens, as_count)
     recipe_list = parse_list("--recipes", recipes, lambda name: as_recipe(name, prune))
     precision = None if dtype is None else parse_one("--dtype", dtype, as_dtype)
-    host = select_device(device if re.fullmatch(r"cpu|cuda(:[0-9]+)?", device or "") else None)
-    card = find_device(None if device == "cpu" else device)
+    host = select_device(device if re.fullmatch(r"cpu|cuda(:[0-9]+)?", device or "", re.IGNORECASE) else None)
+    card = find_device(None if str(device).lower() == "cpu" else device)
     content = None if text is None else read_text(text)
     if outfile is None and not as_json:
         outfile = DEFAULT_FILE
@@ -90,14 +104,18 @@ def command(
             raise FileExistsError(f"{outfile} exists already; pass --outfile {outfile} to replace it")
     if outfile is not None and outfile.suffix.lower() != ".json" and not is_stream(outfile):
         raise typer.BadParameter("a plan's name must end in .json", param_hint="--outfile")
-    check_outputs(outfile, inputs=chain(filter(None, [text]), device_files(device), models.files_of(model)))
+    check_outputs(
+        outfile, inputs=chain(filter(None, [text]), device_files(device), models.files_of(model, revision))
+    )
     progress = progress_lines()
     models.prepare_transformers()
 
     progress(f"loading {model}")
-    source = sources.from_pretrained(model, precision, host)
+    source = sources.from_pretrained(Location(model, revision), precision, host)
+    loaded = source.make()
+    allowed, _ = choose(loaded, DEFAULT_RECIPES[0], patterns=models.patterns_of(skip, only))
     result = plan(
-        source.make(),
+        loaded,
         source.tokenizer,
         tokens=count,
         max_kl=max_kl,
@@ -105,6 +123,7 @@ def command(
         text=content,
         recipes=recipe_list,
         device=card,
+        filter_fn=lambda _, name: name in allowed,
         progress=progress,
     )
     if outfile is not None:

@@ -18,8 +18,10 @@ from hemibit.console.csv_file import write_csv
 from hemibit.console.options import as_count, one_of, parse_list, parse_one
 from hemibit.console.output import note, print_json, progress_lines
 from hemibit.console.paths import check_outputs, printing_beside
+from hemibit.integrations.transformers.hub import Location
 from hemibit.measure import shapes
 from hemibit.measure.machine import gpu_obstacle, select_device
+from hemibit.quantize.patterns import Patterns
 from hemibit.roofline import calibrate, cases
 from hemibit.roofline.cases import GENERATORS, Case
 from hemibit.roofline.devices import Device, device_files, find_device
@@ -67,6 +69,9 @@ def command(
     recipes: Annotated[
         str | None, typer.Option(metavar="A,B", help=f"To predict beside bf16. Default: {DEFAULT_RECIPES}.")
     ] = None,
+    skip: models.Skip = None,
+    only: models.Only = None,
+    revision: models.Revision = None,
     float8_recipe: Annotated[
         str,
         typer.Option(
@@ -108,12 +113,18 @@ def command(
         Path | None,
         typer.Option(
             metavar="FILE",
+            parser=options.as_path,
             help="Write the rows as CSV; with --calibrate, --figures or --formulas, their text.",
         ),
     ] = None,
     plot_file: Annotated[
         Path | None,
-        typer.Option("--plot", metavar="FILE", help="Draw the roofline and the speed-ups: PNG, SVG or PDF."),
+        typer.Option(
+            "--plot",
+            metavar="FILE",
+            parser=options.as_path,
+            help="Draw the roofline and the speed-ups: PNG, SVG or PDF.",
+        ),
     ] = None,
     show_figures: Annotated[
         bool, typer.Option("--figures", help="Print the device's figures as TOML.")
@@ -126,7 +137,11 @@ def command(
     """Predict the GPU time of linear layers with each recipe. Needs no GPU."""
     torchao = parse_one("--model", cost_model, one_of(("hemibit", "torchao"))) == "torchao"
     parse_one("--float8-recipe-name", float8_recipe, one_of(("rowwise",)))
-    model_files = () if model is None or model in shapes.SHAPES else models.files_of(model)
+    if model is None and (skip or only or revision):
+        raise typer.BadParameter("--skip, --only and --revision need a MODEL")
+    if model is not None and model.lower() in shapes.SHAPES and not Path(model).is_dir():
+        model = model.lower()
+    model_files = () if model is None or model in shapes.SHAPES else models.files_of(model, revision)
     check_outputs(outfile, plot_file, inputs=chain(device_files(device), model_files))
     if show_formulas or show_figures:
         if calibrating or plot_file is not None:
@@ -160,7 +175,8 @@ def command(
     )
     card = find_device(device)
     gpu = _gpu_to_measure(card, device, benchmarks)
-    chosen = _cases(model, generator, tokens, inputs, outputs)
+    layers = None if model is None else _layers_of(model, revision, models.patterns_of(skip, only))
+    chosen = _cases(layers, generator, tokens, inputs, outputs)
     survey = Survey(card, chosen[:limit], [name for name in names if name != BF16], torchao)
     records = survey.records()  # refuses any bad shape before the long work
     if gpu is not None:
@@ -199,7 +215,11 @@ def _plain(card: Device) -> dict[str, object]:
 
 
 def _cases(
-    model: str | None, generator: str | None, tokens: str | None, inputs: str | None, outputs: str | None
+    layers: Sequence[Case] | None,
+    generator: str | None,
+    tokens: str | None,
+    inputs: str | None,
+    outputs: str | None,
 ) -> Sequence[Case]:
     flags = {"--tokens": tokens, "--K": inputs, "--N": outputs}
     ms, ks, ns = ([] if text is None else parse_list(flag, text, as_count) for flag, text in flags.items())
@@ -208,12 +228,12 @@ def _cases(
         if generator is None
         else parse_one("--shape-gen-name", generator, one_of((*GENERATORS, "custom")))
     )
-    if model is not None:
+    if layers is not None:
         if name or ks or ns:
             raise typer.BadParameter(
                 "it gives the shapes, so it takes no generator, --K or --N", param_hint="MODEL"
             )
-        weights, ms = _layers_of(model), ms or list(_MODEL_TOKENS)
+        weights, ms = layers, ms or list(_MODEL_TOKENS)
     elif name == "custom" or ks or ns:
         if name not in (None, "custom") or not (ms and ks and ns):
             raise typer.BadParameter("custom shapes need all of --M, --K and --N, and no other generator")
@@ -230,10 +250,16 @@ def _check_count(count: int) -> None:
         raise typer.BadParameter(f"at most {MAX_CASES} shapes can be predicted at once, got {count}")
 
 
-def _layers_of(model: str) -> list[Case]:
+def _layers_of(model: str, revision: str | None, patterns: Patterns) -> list[Case]:
     models.prepare_transformers()
-    config = shapes.shape_config(model) if model in shapes.SHAPES else sources.load_config(model)
-    return cases.of_model(shapes.random_model(config, torch.bfloat16, torch.device("meta")))
+    if model in shapes.SHAPES and revision is not None:
+        raise typer.BadParameter(f"{model} is a shape, and only a model on the hub has revisions")
+    config = (
+        shapes.shape_config(model)
+        if model in shapes.SHAPES
+        else sources.load_config(Location(model, revision))
+    )
+    return cases.of_model(shapes.random_model(config, torch.bfloat16, torch.device("meta")), patterns)
 
 
 def _gpu_to_measure(card: Device, device: str | None, benchmarks: str | None) -> torch.device | None:
@@ -241,14 +267,14 @@ def _gpu_to_measure(card: Device, device: str | None, benchmarks: str | None) ->
     wanted = (
         None if benchmarks is None else _TRUTHS[parse_one("--do-benchmarks", benchmarks, one_of(_TRUTHS))]
     )
-    named = device if device is not None and re.fullmatch(r"cuda(:[0-9]+)?", device) else None
+    named = device if device is not None and re.fullmatch(r"cuda(:[0-9]+)?", device.lower()) else None
     if wanted is None:
         wanted = not gpu_obstacle(0) and (named is not None or torch.cuda.get_device_name(0) == card.name)
     return select_device(named or "cuda") if wanted else None
 
 
 def _calibrate(device: str | None, outfile: Path | None, plot_file: Path | None, as_json: bool) -> None:
-    if device is not None and not device.startswith("cuda"):
+    if device is not None and not device.lower().startswith("cuda"):
         raise typer.BadParameter(
             "--calibrate measures a GPU of this machine, so give cuda:N", param_hint="--device"
         )

@@ -29,8 +29,13 @@ _LOSS_COLUMNS: list[Column[Outcome]] = [
 
 
 def command(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="A .npy or safetensors file.")],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="Its name ends in .npy or .safetensors.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="IN", parser=options.as_path, help="A .npy or safetensors file.")
+    ],
+    target: Annotated[
+        Path,
+        typer.Argument(metavar="OUT", parser=options.as_path, help="Its name ends in .npy or .safetensors."),
+    ],
     bits: Annotated[
         str | None,
         typer.Option(

@@ -22,6 +22,7 @@ from hemibit.nn.weight import check_weight
 from hemibit.planning.plan import ORIGINAL
 from hemibit.quantize.choice import Assignment, choose
 from hemibit.quantize.convert import quantize_
+from hemibit.quantize.patterns import NO_PATTERNS, Patterns
 from hemibit.recipes import SparseFP8
 from hemibit.table_recipes import AnyRecipe
 
@@ -88,13 +89,14 @@ def compare(
     text: str,
     mode: DecodeMode | None,
     progress: Progress,
+    patterns: Patterns = NO_PATTERNS,
 ) -> Comparison:
     """A candidate is applied to the source's model, or is itself the source of a converted one."""
     progress(f"{ORIGINAL}: loading {source.name}")
     model = source.make()
     for candidate in candidates:
         if not isinstance(candidate, Source):
-            _check(model, candidate)
+            _check(model, candidate, patterns)
     environment = Environment.of(model.device)
     trial = _Trial(model, source.tokenizer, text, mode, progress)
     variants = [trial.measure(model, recipe_names(model) or ORIGINAL, None)]
@@ -107,7 +109,7 @@ def compare(
         else:
             progress(f"{candidate.name}: converting")
             model = source.make()
-            conversion = _convert(model, candidate)
+            conversion = _convert(model, candidate, patterns)
         variants.append(trial.measure(model, candidate.name, conversion))
     random_weights = source.tokenizer is None
     return Comparison(
@@ -173,9 +175,11 @@ class _Trial:
         )
 
 
-def _check(model: Any, recipe: AnyRecipe | NamedPlan) -> None:
+def _check(model: Any, recipe: AnyRecipe | NamedPlan, patterns: Patterns) -> None:
     """Refuses a candidate before anything has been measured."""
-    chosen, skipped = choose(model, recipe.recipes if isinstance(recipe, NamedPlan) else recipe)
+    chosen, skipped = choose(
+        model, recipe.recipes if isinstance(recipe, NamedPlan) else recipe, patterns=patterns
+    )
     if not chosen:
         raise ValueError(f"the model has no layer that {recipe.name} can convert{main_reason(skipped)}")
     for name, each in chosen.items():
@@ -183,7 +187,7 @@ def _check(model: Any, recipe: AnyRecipe | NamedPlan) -> None:
             check_weight(f"the weight of layer {name!r}", float_weight(model.get_submodule(name)), each)
 
 
-def _convert(model: Any, recipe: AnyRecipe | NamedPlan) -> Conversion:
+def _convert(model: Any, recipe: AnyRecipe | NamedPlan, patterns: Patterns) -> Conversion:
     device = model.device
     on_gpu = device.type == "cuda"
     synchronize(device)
@@ -191,7 +195,7 @@ def _convert(model: Any, recipe: AnyRecipe | NamedPlan) -> Conversion:
         torch.cuda.reset_peak_memory_stats(device)
     held = torch.cuda.memory_allocated(device) if on_gpu else 0
     start = time.perf_counter()
-    report = quantize_(model, recipe.recipes if isinstance(recipe, NamedPlan) else recipe)
+    report = quantize_(model, recipe.recipes if isinstance(recipe, NamedPlan) else recipe, **vars(patterns))
     synchronize(device)
     seconds = time.perf_counter() - start
     return Conversion(

@@ -19,6 +19,7 @@ from hemibit.measure import shapes
 from hemibit.measure.machine import require_memory
 from hemibit.quantize.choice import Assignment, choose
 from hemibit.quantize.convert import prepare_
+from hemibit.quantize.patterns import NO_PATTERNS, Patterns
 from hemibit.table_recipes import AnyRecipe
 
 _LOCAL: Final[dict[str, Any]] = {"trust_remote_code": False, "local_files_only": True}
@@ -51,10 +52,11 @@ def from_checkpoint(
     dtype: torch.dtype | None,
     device: torch.device,
     recipe: AnyRecipe | Assignment | None = None,
+    patterns: Patterns = NO_PATTERNS,
 ) -> Source:
     """The same for a model that is quantized already, or gets `recipe` as it loads."""
     location = _locate(name)
-    return _open(location, _causal_config(location), dtype, device, recipe)
+    return _open(location, _causal_config(location), dtype, device, recipe, patterns)
 
 
 def load_config(name: str | Location) -> Any:
@@ -63,10 +65,6 @@ def load_config(name: str | Location) -> Any:
     if is_quantized(config := _causal_config(location)):
         raise ValueError(f"{location.name} is already quantized, and this needs the original weights")
     return config
-
-
-def any_config(name: str) -> Any:
-    return Location(name).config
 
 
 def download(name: str) -> Path:
@@ -88,6 +86,7 @@ def _open(
     dtype: torch.dtype | None,
     device: torch.device,
     recipe: AnyRecipe | Assignment | None,
+    patterns: Patterns = NO_PATTERNS,
 ) -> Source:
     from transformers import AutoTokenizer
 
@@ -98,6 +97,10 @@ def _open(
         raise ValueError(f"{name} is already quantized, so it takes no recipe; see hemibit convert")
     dtype = dtype or _dtype_for(config.dtype, device)
     if not is_quantized(config):  # before the download
+        if recipe is not None:
+            recipe = choose(
+                shapes.random_model(config, dtype, torch.device("meta")), recipe, patterns=patterns
+            )[0]
         _require_room(name, config, dtype, device, recipe)
     folder = _loadable(location)
     if layers := open_checkpoint(folder).layers:

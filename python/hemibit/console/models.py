@@ -8,8 +8,10 @@ from typing import Annotated, Any, Final, TypeVar
 
 import typer
 
+from hemibit.console.options import as_path
 from hemibit.measure.decoding import DecodeMode
 from hemibit.planning.plan import Plan
+from hemibit.quantize.patterns import Patterns
 from hemibit.recipes import SparseFP8, as_recipe
 
 Choice = TypeVar("Choice")
@@ -20,7 +22,10 @@ DECODE_MODE_HELP: Final = (
     "compiled (torch.compile, and a CUDA graph on a GPU), graph (the CUDA graph alone) or eager. "
     "Default: compiled on a GPU, eager on a CPU."
 )
-Mode = Annotated[DecodeMode | None, typer.Option("--decode-mode", metavar="MODE", help=DECODE_MODE_HELP)]
+Mode = Annotated[
+    DecodeMode | None,
+    typer.Option("--decode-mode", metavar="MODE", case_sensitive=False, help=DECODE_MODE_HELP),
+]
 Dtype = Annotated[
     str | None,
     typer.Option(
@@ -33,31 +38,68 @@ Prune = Annotated[
         "--prune", help="Let fp8-sparse drop the two smaller of each four weights, which changes the model."
     ),
 ]
+Skip = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--skip",
+        metavar="PATTERN",
+        help="Leave the layers that match as they are, such as '*vision*'. May be repeated.",
+    ),
+]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--only",
+        metavar="PATTERN",
+        help="Convert only the layers that match, such as '*.mlp.*'. May be repeated.",
+    ),
+]
+Revision = Annotated[
+    str | None,
+    typer.Option(
+        "--revision", metavar="NAME", help="A branch, tag or commit of the model on the hub. Default: main."
+    ),
+]
+
+
+def patterns_of(skip: Sequence[str] | None, only: Sequence[str] | None, converts: bool = True) -> Patterns:
+    """The patterns of --skip and --only, each of which may be a list with commas."""
+    if (skip or only) and not converts:
+        raise typer.BadParameter(
+            "there is no recipe to apply it to", param_hint="--skip" if skip else "--only"
+        )
+    return Patterns.of(
+        *([word.strip() for text in texts or () for word in text.split(",")] for texts in (skip, only))
+    )
 
 
 def with_pruning(choices: Sequence[Choice], prune: bool) -> list[Choice]:
     """The recipes and plans, with pruning turned on in the sparse ones if `prune`."""
-    pruning: list[Any] = list(map(_pruning, choices)) if prune else list(choices)
-    if prune and pruning == list(choices):
+    if not prune:
+        return list(choices)
+    recipes = (
+        each for choice in choices for each in (choice.values() if isinstance(choice, Plan) else [choice])
+    )
+    if not any(isinstance(recipe, SparseFP8) for recipe in recipes):
         raise typer.BadParameter("it needs the recipe fp8-sparse, or a plan with it", param_hint="--prune")
-    return pruning
+    return list(map(_pruning, choices))
 
 
-def _pruning(choice: object) -> object:
+def _pruning(choice: Any) -> Any:
     if isinstance(choice, Plan):
-        return Plan({name: as_recipe(recipe, prune=True) for name, recipe in choice.items()})
+        return Plan(choice.layers, prune=True)
     return as_recipe(choice, prune=True) if isinstance(choice, SparseFP8) else choice
 
 
-def files_of(model: str) -> Iterator[Path]:
+def files_of(model: str, revision: str | None) -> Iterator[Path]:
     """A model's files, in its folder or in the hub's cache. Results kept beside them are left out."""
     prepare_transformers()
     from huggingface_hub import try_to_load_from_cache
 
-    folder = Path(model)
+    folder = as_path(model)
     if not folder.is_dir():
         with suppress(ValueError):  # loading the model explains a malformed name
-            if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+            if isinstance(config := try_to_load_from_cache(model, "config.json", revision=revision), str):
                 folder = Path(config).parent
     for path in folder.rglob("*"):
         if path.suffix.lower() not in _RESULT_SUFFIXES and not _is_plan(path):

@@ -1,5 +1,6 @@
 """The options that commands share, and their parsers."""
 
+import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -19,6 +20,13 @@ RECIPES_HELP: Final = (
     "or with 2:4 sparsity fp8-sparse and fp8-sparse-act. These accumulate accurately; "
     "the suffix -fast asks for fast accumulation, and -invariant for batch invariance."
 )
+
+
+def as_path(text: str) -> Path:
+    """A shell leaves `~` alone after `--flag=` and in quotes, so it is expanded here."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111, since Path.expanduser raises for a name like ~a.txt
+
+
 Device = Annotated[
     str | None,
     typer.Option("--device", metavar="NAME", help="cpu, cuda or cuda:N. Default: a GPU if one can be used."),
@@ -44,7 +52,7 @@ def parse_list(flag: str, text: str, parse: Callable[[str], Item]) -> list[Item]
 def parse_recipe(flag: str, text: str) -> AnyRecipe | Plan:
     """A recipe by its name, or a plan by its file's."""
     if text.strip().lower().endswith(".json"):
-        return Plan.load(Path(text.strip()).expanduser())
+        return Plan.load(as_path(text.strip()))
     return parse_one(flag, text, as_any_recipe)
 
 

@@ -72,9 +72,9 @@ def select_device(name: str | None) -> torch.device:
     """The named device, made current. By default the first GPU if hemibit can use it, or else the CPU."""
     if name is None:
         name = "cpu" if gpu_obstacle(0) else "cuda"
-    if name == "cpu":
+    if name.lower() == "cpu":
         return torch.device("cpu")
-    match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name)
+    match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name.lower())
     if match is None:
         raise ValueError(f"a device must be cpu, cuda or cuda:N, got {name!r}")
     index = int(match[1] or 0)

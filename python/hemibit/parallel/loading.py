@@ -43,7 +43,7 @@ def load_(
     with _together(mesh):
         if any(isinstance(layer, ParallelLinear) for layer in model.modules()):
             raise ValueError("the model is sharded already; pass the whole one, on the meta device")
-        checkpoint, recipes = match(model, open_checkpoint(Path(path)), requantize)
+        checkpoint, recipes = match(model, open_checkpoint(Path(path).expanduser()), requantize)
         rehearsal = copy.deepcopy(model)
         _shard(rehearsal, recipes, mesh, styles)
         wanted = rehearsal.state_dict()

@@ -10,7 +10,8 @@ from typing import Any, Final, Self, TypeVar
 
 from hemibit._atomic import new_file
 from hemibit._text import format_bytes, read_text
-from hemibit.recipes import Recipe, SparseFP8, as_recipe
+from hemibit.recipes import SparseFP8, as_recipe
+from hemibit.table_recipes import AnyRecipe, as_any_recipe
 
 ORIGINAL: Final = "original"
 """Stands in place of a recipe, for a layer that stays as it is."""
@@ -50,8 +51,8 @@ class Outcome:
     """Whether the time is that of an ideal kernel, because hemibit has no tuned one."""
 
 
-class Plan(Mapping[str, Recipe]):
-    """Maps the name of each layer to convert to its recipe. `quantize_` takes it in place of a recipe.
+class Plan(Mapping[str, AnyRecipe]):
+    """Maps names of layers, or patterns, to recipes. `quantize_` takes it in place of a recipe.
 
     `goal`, `outcome` and `singles`, the outcome of each recipe used alone, are the planner's record of how it
     came about. Converting does not read them.
@@ -59,19 +60,24 @@ class Plan(Mapping[str, Recipe]):
 
     def __init__(
         self,
-        layers: Mapping[str, Recipe | str],
+        layers: Mapping[str, AnyRecipe | str],
         *,
+        prune: bool = False,
         goal: Goal | None = None,
         outcome: Outcome | None = None,
         singles: Mapping[str, Outcome] | None = None,
     ) -> None:
-        self._recipes = {name: _recipe_of(name, each) for name, each in layers.items() if each != ORIGINAL}
+        self._recipes = {
+            name: _recipe_of(name, each, prune)
+            for name, each in layers.items()
+            if str(each).lower() != ORIGINAL
+        }
         self._names = tuple(layers)
         self.goal = goal
         self.outcome = outcome
         self.singles = dict(singles or {})
 
-    def __getitem__(self, name: str) -> Recipe:
+    def __getitem__(self, name: str) -> AnyRecipe:
         return self._recipes[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -106,12 +112,12 @@ class Plan(Mapping[str, Recipe]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         text = json.dumps(self.document(), indent=2, allow_nan=False)
-        with new_file(Path(path)) as draft:
+        with new_file(Path(path).expanduser()) as draft:
             draft.write_text(f"{text}\n", encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        text = read_text(Path(path), _MAX_FILE_BYTES)
+        text = read_text(Path(path).expanduser(), _MAX_FILE_BYTES)
         try:
             return cls._from_document(json.loads(text, object_pairs_hook=_without_repeats))
         except json.JSONDecodeError as error:
@@ -135,23 +141,23 @@ class Plan(Mapping[str, Recipe]):
         if not isinstance(prune := document.get("prune", False), bool):
             raise ValueError(f'"prune" must be true or false, got {prune!r}')
         goal, outcome = document.get("goal"), document.get("outcome")
-        names = {layer: recipe.strip().lower() for layer, recipe in layers.items()}
         return cls(
-            {
-                layer: name if name == ORIGINAL else _recipe_of(layer, name, prune)
-                for layer, name in names.items()
-            },
+            {layer: recipe.strip() for layer, recipe in layers.items()},
+            prune=prune,
             goal=None if goal is None else _record(Goal, "goal", goal),
             outcome=None if outcome is None else _record(Outcome, "outcome", outcome),
             singles={name: _record(Outcome, "singles", each) for name, each in singles.items()},
         )
 
 
-def _recipe_of(layer: str, recipe: Recipe | str, prune: bool = False) -> Recipe:
+def _recipe_of(layer: str, recipe: AnyRecipe | str, prune: bool) -> AnyRecipe:
+    if not isinstance(layer, str):
+        raise ValueError(f"a layer's name must be a string, got {layer!r}")
     try:
-        return as_recipe(recipe, prune)
+        found = as_any_recipe(recipe)
     except ValueError as error:
         raise ValueError(f"layer {layer!r}: {error}") from error
+    return as_recipe(found, prune) if isinstance(found, SparseFP8) else found
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

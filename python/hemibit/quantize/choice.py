@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Final
 
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from hemibit.nn.module import QuantizedModule
 from hemibit.nn.serialization import key_of
 from hemibit.planning.plan import Plan
 from hemibit.quantize.blocks import class_name, find_blocks
+from hemibit.quantize.patterns import NO_PATTERNS, Patterns, check_matches, has_wildcard, matches, singles_out
 from hemibit.quantize.report import SkippedWeight
 from hemibit.quantize.roles import Role, find_roles
 from hemibit.quantize.ties import find_ties
@@ -22,7 +23,7 @@ from hemibit.table_recipes import AnyRecipe, IntRows, as_any_recipe
 
 Filter = Callable[[nn.Module, str], bool]
 Assignment = Mapping[str, AnyRecipe | str]
-"""A recipe for each layer, by the layer's name. A plan is one."""
+"""A recipe for each layer, by the layer's name or a pattern. A plan is one."""
 Choice = AnyRecipe | str | Assignment | os.PathLike[str]
 """A recipe, its name, a recipe for each layer, or the path of a plan."""
 
@@ -31,12 +32,12 @@ _SAME_AS_LINEAR: Final = ("transformers.models.falcon.modeling_falcon.FalconLine
 _ONLY_FOR_SETUP: Final = ("reset_parameters", "extra_repr")
 
 
-def resolve(recipe: Choice) -> AnyRecipe | dict[str, AnyRecipe]:
+def resolve(recipe: Choice) -> AnyRecipe | Plan:
     """The one recipe, or the recipe for each layer, that a choice stands for."""
     if isinstance(recipe, os.PathLike) or (isinstance(recipe, str) and recipe.lower().endswith(".json")):
-        recipe = Plan.load(recipe)
+        return Plan.load(recipe)
     if isinstance(recipe, Mapping):
-        return {name: as_any_recipe(each) for name, each in recipe.items()}
+        return recipe if isinstance(recipe, Plan) else Plan(recipe)
     return as_any_recipe(recipe)
 
 
@@ -45,6 +46,7 @@ def choose(
     recipe: Choice,
     filter_fn: Filter | None = None,
     obstacles: Mapping[str, str] | None = None,
+    patterns: Patterns = NO_PATTERNS,
 ) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
     """The layers to convert, with their recipes, and the weights that are left alone.
 
@@ -53,37 +55,89 @@ def choose(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}; see hb.quantize_weight")
     recipes = resolve(recipe)
+    if isinstance(recipes, Plan) and filter_fn is not None:
+        raise ValueError("a recipe for each layer chooses the layers already, so it takes no filter_fn")
     obstacles = {path: f"tied to {other}" for path, other in find_ties(model).items()} | dict(obstacles or {})
-    if isinstance(recipes, dict):
-        if filter_fn is not None:
-            raise ValueError("a recipe for each layer chooses the layers already, so it takes no filter_fn")
-        return _choose_named(model, recipes, obstacles)
+    names = [name for name, _ in model.named_modules()]
+    for pattern in (*patterns.skip, *patterns.only):
+        check_matches(pattern, [*names, *_other_weights(model)])
+    keys = _keys_of_layers(recipes, names) if isinstance(recipes, Plan) else {}
+    planned = {name for name, key in keys.items() if singles_out(key, name)}
+    named = planned | {name for name in names if any(singles_out(each, name) for each in patterns.only)}
+    roles = {} if isinstance(recipes, Plan) and keys.keys() <= named else find_roles(model)
 
-    roles = find_roles(model)
+    def recipe_for(name: str) -> AnyRecipe | None:
+        if isinstance(recipes, Plan):
+            return recipes.get(keys[name]) if name in keys else None
+        return recipes
 
     def objection(module: nn.Module, name: str) -> str | None:
-        role = roles.get(module)
+        role = None if name in named else roles.get(module)
+        if left_out := patterns.objection(name):
+            return left_out
         if filter_fn is None or role is Role.ADAPTER:
             return role and role.value
         return None if filter_fn(module, name) else "not chosen by filter_fn"
 
-    chosen, skipped = _walk(model, lambda _: recipes, objection, obstacles)
-    if isinstance(recipes, SparseActivationFP8):
-        _keep_to_blocks(model, recipes, chosen, skipped, named=filter_fn is not None)
+    chosen, skipped = _walk(model, recipe_for, objection, obstacles)
+    if sparse := {n: r for n, r in chosen.items() if isinstance(r, SparseActivationFP8) and n not in planned}:
+        _keep_to_blocks(model, sparse, chosen, skipped, named if filter_fn is None else sparse)
+    if isinstance(recipes, Plan):
+        _check_plan_applies(recipes, keys, chosen, skipped, patterns)
+    for pattern in patterns.only:
+        if not any(matches(pattern, name) for name in chosen):
+            raise _converts_nothing(pattern, [each for each in skipped if matches(pattern, each.name)])
     return chosen, skipped
 
 
-def _choose_named(
-    model: nn.Module, recipes: Mapping[str, AnyRecipe], obstacles: Mapping[str, str]
-) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
-    chosen, skipped = _walk(model, recipes.get, lambda *_: None, obstacles)
-    reasons = {weight.name: weight.reason for weight in skipped}
-    if refused := [name for name in recipes if name not in chosen]:
-        raise ValueError(
-            f"cannot convert {refused[0]!r}: {reasons.get(refused[0], 'the model has no such layer')}"
-            + (f" (nor {len(refused) - 1} more of the layers named)" if len(refused) > 1 else "")
-        )
-    return chosen, skipped
+def _other_weights(model: nn.Module) -> list[str]:
+    """The names under which a report lists parameters that are no layer's weight, such as stacked experts."""
+    return [key for key, _ in model.named_parameters() if key.rpartition(".")[2] not in ("weight", "bias")]
+
+
+def _keys_of_layers(plan: Plan, names: Collection[str]) -> dict[str, str]:
+    """The plan's key for each module that it covers: its own name, or else the last pattern that matches."""
+    own = set(names).intersection(plan.layers)
+    keys: dict[str, str] = {}
+    if any(has_wildcard(key) for key in plan.layers if key not in own):
+        for key in plan.layers:
+            # An "original" that names a module covers the layers in it, as a pattern to skip does.
+            if has_wildcard(key) or key not in plan:
+                check_matches(key, names)
+                keys |= {name: key for name in names if matches(key, name)}
+    return keys | {name: name for name in own}
+
+
+def _check_plan_applies(
+    plan: Plan,
+    keys: Mapping[str, str],
+    chosen: Collection[str],
+    skipped: list[SkippedWeight],
+    patterns: Patterns,
+) -> None:
+    """Refuses a plan with a recipe that no layer gets, unless `patterns` are the cause."""
+    used = {key for name, key in keys.items() if name in chosen}
+    used |= {keys[each.name] for each in skipped if each.name in keys and patterns.objection(each.name)}
+    if not (unused := [key for key in plan if key not in used]):
+        return
+    key = unused[0]
+    affected = [each for each in skipped if keys.get(each.name) == key]
+    if has_wildcard(key) and key not in keys:
+        if not affected and (
+            later := [other for name, other in keys.items() if matches(key, name) and other != key]
+        ):
+            raise ValueError(f"the pattern {key!r} has no effect, because {later[0]!r} overrides it")
+        raise _converts_nothing(key, affected)
+    reason = affected[0].reason if affected else "the model has no such layer"
+    if not affected and any(each.name.startswith(f"{key}.") for each in skipped):
+        reason += f"; '{key}.*' chooses the layers in it"
+    more = f" (nor {len(unused) - 1} more of the layers named)" if len(unused) > 1 else ""
+    raise ValueError(f"cannot convert {key!r}: {reason}{more}")
+
+
+def _converts_nothing(pattern: str, matched: list[SkippedWeight]) -> ValueError:
+    why = f"; {matched[0].name!r} is left alone: {matched[0].reason}" if matched else ""
+    return ValueError(f"the pattern {pattern!r} matches no layer that can be converted{why}")
 
 
 def _walk(
@@ -129,7 +183,7 @@ def _obstacle(module: nn.Module, key: str, parameter: Tensor, recipe: AnyRecipe 
         if not _adds_nothing(
             type(module), nn.Embedding if isinstance(module, nn.Embedding) else nn.EmbeddingBag
         ):
-            return f"{kind} may use its weight in its own way; see Embedding.from_float"
+            return f"{kind} may use its weight in its own way"
         if unsupported := embedding.unsupported_option(module):
             return unsupported
     elif isinstance(recipe, IntRows):
@@ -139,7 +193,7 @@ def _obstacle(module: nn.Module, key: str, parameter: Tensor, recipe: AnyRecipe 
     elif not (
         is_conv1d(module) or class_name(module) in _SAME_AS_LINEAR or _adds_nothing(type(module), nn.Linear)
     ):
-        return f"{kind} may use its weight in its own way; see Linear.from_float"
+        return f"{kind} may use its weight in its own way"
     if "forward" in vars(module) and not is_placed_by_accelerate(module):
         return "its forward has been replaced"
     if type(parameter) is not nn.Parameter:
@@ -163,26 +217,30 @@ def _adds_nothing(kind: type, base: type) -> bool:
 
 def _keep_to_blocks(
     model: nn.Module,
-    recipe: SparseActivationFP8,
+    sparse: Mapping[str, SparseActivationFP8],
     chosen: dict[str, AnyRecipe],
     skipped: list[SkippedWeight],
-    named: bool,
+    named: Collection[str],
 ) -> None:
     """Leaves `fp8-sparse-act` only to layers that are named, or that follow a squared ReLU wherever used.
 
     The layer before that activation becomes dense FP8.
     """
-    layers = {model.get_submodule(name): name for name in chosen}
+    layers = {model.get_submodule(name): name for name in sparse}
     blocks = [block for module in model.modules() for block in find_blocks(module) if block.activation]
     uses = Counter(child for module in model.modules() for child in module._modules.values())
     activated = Counter(block.layer(block.down) for block in blocks)
-    downs = {layer for layer in layers if activated[layer] and (named or activated[layer] == uses[layer])}
+    downs = {
+        layer
+        for layer, name in layers.items()
+        if activated[layer] and (name in named or activated[layer] == uses[layer])
+    }
     ups = {block.layer(block.up) for block in blocks if block.layer(block.down) in downs}
     for layer, name in layers.items():
         if layer in ups and layer not in downs:
-            chosen[name] = recipe.dense
-        elif layer not in downs and not named:
+            chosen[name] = sparse[name].dense
+        elif layer not in downs and name not in named:
             del chosen[name]
             weight = float_weight(layer)
-            reason = "no squared ReLU is known to come before it; a filter_fn can choose it"
+            reason = "no squared ReLU is known to come before it; name the layer to convert it anyway"
             skipped.append(SkippedWeight(name, tuple(weight.shape), weight.nbytes, reason))

@@ -15,6 +15,7 @@ from hemibit.nn.tensor import QuantizedTensor
 from hemibit.quantize.blocks import base_layer
 from hemibit.quantize.choice import Assignment, Choice, Filter, choose, is_placed_by_accelerate
 from hemibit.quantize.fusion import fuse_, unfuse_
+from hemibit.quantize.patterns import PatternList, Patterns
 from hemibit.quantize.report import ConvertedLayer, Report
 from hemibit.recipes import SparseActivationFP8
 from hemibit.table_recipes import AnyRecipe, IntRows
@@ -23,15 +24,23 @@ METHOD = "hemibit"
 """The `quant_method` by which transformers and config.json files know these layers."""
 
 
-def quantize_(model: nn.Module, recipe: Choice, filter_fn: Filter | None = None) -> Report:
+def quantize_(
+    model: nn.Module,
+    recipe: Choice,
+    filter_fn: Filter | None = None,
+    *,
+    skip: PatternList = None,
+    only: PatternList = None,
+) -> Report:
     """Turns the model's layers into quantized ones, in place and one at a time.
 
     A table recipe converts nn.Embedding and nn.EmbeddingBag; any other converts nn.Linear and Conv1D. By
     default, heads, routers, adapters and the layers that transformers keeps in float32 stay dense.
-    `filter_fn(module, name)` chooses instead, and so does a mapping from layer names to recipes. Tied weights
-    are always left alone. If a chosen weight is refused, no layer is changed.
+    `filter_fn(module, name)` chooses instead, and so does a mapping from layer names or patterns to recipes.
+    `skip` and `only` narrow the choice by patterns such as "*.vision*". Tied weights are always left alone.
+    If a chosen weight is refused, no layer is changed.
     """
-    chosen, skipped = choose(model, recipe, filter_fn)
+    chosen, skipped = choose(model, recipe, filter_fn, patterns=Patterns.of(skip, only))
     layers = {name: model.get_submodule(name) for name in chosen}
     for name, each in chosen.items():
         what = f"the weight of layer {name!r}" if name else "the layer's weight"

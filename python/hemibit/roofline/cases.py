@@ -9,6 +9,7 @@ from torch import nn
 
 from hemibit.nn.linear import float_weight
 from hemibit.quantize.choice import choose
+from hemibit.quantize.patterns import Patterns
 from hemibit.roofline.estimates import Shape
 
 
@@ -29,10 +30,10 @@ def with_tokens(cases: Sequence[Case], tokens: Sequence[int]) -> list[Case]:
     return list(dict.fromkeys(every))
 
 
-def of_model(model: nn.Module) -> list[Case]:
+def of_model(model: nn.Module, patterns: Patterns) -> list[Case]:
     """The distinct shapes of the layers that `quantize_` would convert, at one token."""
     names: dict[Shape, list[str]] = defaultdict(list)
-    for name in choose(model, "fp6")[0]:
+    for name in choose(model, "fp6", patterns=patterns)[0]:
         n, k = float_weight(model.get_submodule(name)).shape
         names[Shape(1, k, n)].append(name.rpartition(".")[2])
     if not names:

@@ -81,12 +81,12 @@ class Device:
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with new_file(Path(path)) as draft:
+        with new_file(Path(path).expanduser()) as draft:
             draft.write_text(f"{self}\n", encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        text = read_text(Path(path))
+        text = read_text(Path(path).expanduser())
         try:
             return cls._from_document(tomllib.loads(text), Path(path).stem)
         except (ValueError, RecursionError, OverflowError) as error:
@@ -139,7 +139,7 @@ def find_device(device: DeviceLike = None) -> Device:
     name = str(device)
     if files := device_files(name):
         return Device.load(*files)
-    if match := re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name):
+    if match := re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name.lower()):
         index = None if match[1] is None else int(match[1])
         if not torch.cuda.is_available() or (index or 0) >= torch.cuda.device_count():
             raise ValueError(f"there is no {name} here; name a card instead, such as {DEFAULT_DEVICE}")
@@ -155,7 +155,7 @@ def find_device(device: DeviceLike = None) -> Device:
 
 def device_files(name: str | None) -> list[Path]:
     """The file that `find_device` reads for this name, if it reads one."""
-    return [Path(name)] if name is not None and name.lower().endswith(".toml") else []
+    return [Path(name).expanduser()] if name is not None and name.lower().endswith(".toml") else []
 
 
 def lookup(name: str) -> Device | None:

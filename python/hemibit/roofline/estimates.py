@@ -104,7 +104,7 @@ def fit(start: Device, seconds: Mapping[tuple[Shape, str], float]) -> Device:
 
 def recipe_name(recipe: Recipe | str) -> str:
     """The checked name of a recipe, or "bf16"."""
-    return BF16 if recipe == BF16 else as_recipe(recipe).name
+    return BF16 if str(recipe).lower() == BF16 else as_recipe(recipe).name
 
 
 def check_size(name: str, size: int) -> int:
@@ -121,7 +121,7 @@ def _sizes(shape: Shape) -> list[int]:
 
 def _case(shape: Shape, recipe: Recipe | str) -> list[int]:
     """Encodes a shape and a recipe as the integers that the native operators take."""
-    if recipe == BF16:
+    if str(recipe).lower() == BF16:
         return [*_sizes(shape), 0, 0, 0, 0, 0]
     known = as_recipe(recipe)
     return [*_sizes(shape), *known.format, *known.options]

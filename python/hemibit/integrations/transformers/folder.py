@@ -26,6 +26,7 @@ from hemibit.nn.serialization import Entries, key_of, keyed, outline, to_entries
 from hemibit.quantize.choice import Assignment
 from hemibit.quantize.convert import prepare_
 from hemibit.quantize.fusion import fuse_
+from hemibit.quantize.patterns import NO_PATTERNS, Patterns
 from hemibit.quantize.report import ConvertedLayer, Report, SkippedWeight
 from hemibit.quantize.roles import Role, find_roles
 from hemibit.recipes import FP8, FPx
@@ -54,6 +55,7 @@ def convert_folder(
     out: Path,
     recipe: AnyRecipe | Assignment | None = None,
     *,
+    patterns: Patterns = NO_PATTERNS,
     exporting: bool = False,
     requantize: bool = False,
     progress: ProgressBar = _no_progress,
@@ -66,7 +68,11 @@ def convert_folder(
     checkpoint = open_checkpoint(source)
     if recipe is None and not checkpoint.layers:
         recipe = FP8() if exporting else FPx(3, 2)
-    conversion = _Conversion(checkpoint, config, recipe, exporting, requantize, must_convert=True)
+    if recipe is None and patterns:
+        raise ValueError(
+            f"{source} is already quantized, so patterns need a recipe for the layers they choose"
+        )
+    conversion = _Conversion(checkpoint, config, recipe, patterns, exporting, requantize, must_convert=True)
     if dropped := _write(conversion, source, out, progress):
         names = some_of([str(path) for path in dropped], most=20)
         warnings.warn(f"not copied, as the converted model does not need them: {names}", stacklevel=2)
@@ -75,7 +81,9 @@ def convert_folder(
 
 def translate_folder(source: Path, config: Any, out: Path) -> None:
     """Writes another tool's checkpoint with every value as it is: in hemibit's format, or else dense."""
-    conversion = _Conversion(open_checkpoint(source), config, None, False, False, must_convert=False)
+    conversion = _Conversion(
+        open_checkpoint(source), config, None, NO_PATTERNS, False, False, must_convert=False
+    )
     _write(conversion, source, out, _no_progress)
 
 
@@ -86,7 +94,7 @@ def _write(conversion: "_Conversion", source: Path, out: Path, progress: Progres
         shards.setdefault(job.source, []).append(job)
     total = sum(_size(job) for jobs in shards.values() for job in jobs)
     copied, dropped = other_files.sort_files(source, conversion.source_files)
-    with _atomic.new_folder(out) as draft, progress(total) as advance:
+    with _atomic.new_folder(out, last=files.CONFIG) as draft, progress(total) as advance:
         _atomic.check_room(out, draft, total + sum((source / path).stat().st_size for path in copied))
         places: dict[str, str] = {}
         for number, jobs in enumerate(shards.values(), 1):
@@ -114,6 +122,7 @@ class _Conversion:
         checkpoint: Checkpoint,
         config: Any,
         recipe: AnyRecipe | Assignment | None,
+        patterns: Patterns,
         exporting: bool,
         requantize: bool,
         must_convert: bool,
@@ -126,7 +135,7 @@ class _Conversion:
             part.path for each in checkpoint.layers.values() for part in each.parts.values()
         }
         self._placement = self._skeleton.place(self._checkpoint)
-        self._recipes, self._skipped = _assign(self._skeleton, self._placement, recipe, exporting)
+        self._recipes, self._skipped = _assign(self._skeleton, self._placement, recipe, patterns, exporting)
         if must_convert and not self._recipes:
             why = layer.main_reason(self._skipped)
             raise ValueError(f"no layer of {checkpoint.path} would be converted{why}")
@@ -256,13 +265,23 @@ def _meta_model(config: Any) -> Any:
 
 
 def _assign(
-    skeleton: Skeleton, placement: Placement, recipe: AnyRecipe | Assignment | None, exporting: bool
+    skeleton: Skeleton,
+    placement: Placement,
+    recipe: AnyRecipe | Assignment | None,
+    patterns: Patterns,
+    exporting: bool,
 ) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
     """The recipe of each layer to convert. A quantized one keeps its own if it is given none."""
     by_default = exporting and not isinstance(recipe, Mapping)
-    left_dense = export.dense_in_vllm(skeleton.model) if by_default else {}
+    left_dense = export.dense_in_vllm(skeleton.model) if exporting else {}
+    if isinstance(recipe, Mapping):  # a layer that a plan names is converted anyway
+        left_dense = {
+            key: why for key, why in left_dense.items() if key.removesuffix(".weight") not in recipe
+        }
     assembled = dict.fromkeys(placement.assembled, "transformers assembles it from other tensors")
-    chosen, skipped = skeleton.choose({} if recipe is None else recipe, obstacles=left_dense | assembled)
+    chosen, skipped = skeleton.choose(
+        {} if recipe is None else recipe, obstacles=left_dense | assembled, patterns=patterns
+    )
     chosen = {n: r for n, r in chosen.items() if n in placement.layers or f"{n}.weight" in placement.tensors}
     kept = {name: stored.recipe for name, stored in placement.layers.items() if name not in chosen}
     skeleton.choose(kept)  # refuses a quantized weight that can be no layer of ours

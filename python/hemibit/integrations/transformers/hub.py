@@ -1,6 +1,7 @@
 """Finding a model in a folder, in the cache or on the Hugging Face hub. Its code is never run."""
 
 import glob
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -21,9 +22,10 @@ class DownloadError(OSError):
 class Location:
     """Where the model of this name is to be had. The hub is asked once, as it can take long to fail."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._is_local = _is_local(name)
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name = os.path.expanduser(name)  # noqa: PTH111, since a hub's name is no path
+        self.revision = revision
+        self._is_local = _is_local(self.name, revision)
 
     @cached_property
     def config(self) -> Any:
@@ -32,7 +34,7 @@ class Location:
         name = self.name
         with loading(name):
             config = AutoConfig.from_pretrained(
-                name, trust_remote_code=False, local_files_only=self._is_local
+                name, revision=self.revision, trust_remote_code=False, local_files_only=self._is_local
             )
         _refuse_kernels(name, config)
         if (weights := getattr(config, "transformers_weights", None)) not in (
@@ -53,7 +55,7 @@ class Location:
         if Path(name).is_dir():
             return Path(name)
         if self._is_local:
-            folder = Path(str(hub.try_to_load_from_cache(name, files.CONFIG))).parent
+            folder = Path(str(hub.try_to_load_from_cache(name, files.CONFIG, revision=self.revision))).parent
             if not any((folder / weights).exists() for weights in (files.WEIGHTS, files.INDEX)):
                 raise DownloadError(
                     f"{name} cannot be downloaded, and its safetensors weights are not cached"
@@ -61,12 +63,16 @@ class Location:
             _check_cached(name, folder)
             return folder
         with loading(name):
-            listed = hub.list_repo_files(name)
+            listed = hub.list_repo_files(name, revision=self.revision)
             others = [file for file in listed if is_needed(PurePosixPath(file))]
             weights = files.WEIGHTS if files.WEIGHTS in listed else files.INDEX
             if weights not in listed:
                 raise ValueError("it has no safetensors weights, and hemibit does not open pickles")
-            folder = Path(hub.snapshot_download(name, allow_patterns=[*map(glob.escape, others), weights]))
+            folder = Path(
+                hub.snapshot_download(
+                    name, revision=self.revision, allow_patterns=[*map(glob.escape, others), weights]
+                )
+            )
             if weights == files.INDEX:
                 shards = set(files.read_index(folder / weights).values())
                 hub.snapshot_download(name, revision=folder.name, allow_patterns=list(shards))
@@ -105,7 +111,7 @@ def loading(name: str) -> Iterator[None]:
         raise kind(f"cannot load {name}: {_first_line(error)}") from error
 
 
-def _is_local(name: str) -> bool:
+def _is_local(name: str, revision: str | None) -> bool:
     """Whether the model must be read without the network. Raises if it cannot be had at all."""
     import huggingface_hub as hub
     from huggingface_hub import constants, errors
@@ -114,9 +120,11 @@ def _is_local(name: str) -> bool:
     if name and path.is_dir():
         if not (path / "config.json").is_file():
             raise FileNotFoundError(f"{name} is not a model's folder: it has no config.json")
+        if revision is not None:
+            raise ValueError(f"{name} is a folder, and only a model on the hub has revisions")
         return True
     try:
-        url = hub.hf_hub_url(name, "config.json")
+        url = hub.hf_hub_url(name, "config.json", revision=revision)
     except errors.HFValidationError:
         url = None
     if url is None or path.exists():
@@ -127,10 +135,18 @@ def _is_local(name: str) -> bool:
     try:
         hub.get_hf_file_metadata(url, timeout=min(constants.HF_HUB_ETAG_TIMEOUT, _HUB_TIMEOUT_S))
     except Exception as error:  # the HTTP client's errors have no stable base class
-        if isinstance(hub.try_to_load_from_cache(name, "config.json"), str):
+        if isinstance(hub.try_to_load_from_cache(name, "config.json", revision=revision), str):
             return True
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-            reason = "the hub has no such model, or it needs a login (hf auth login)"
+        if isinstance(error, errors.GatedRepoError):
+            reason = (
+                f"it is gated; accept its terms at {constants.ENDPOINT}/{name}, "
+                "then run hf auth login or set HF_TOKEN"
+            )
+        elif isinstance(error, errors.RevisionNotFoundError):
+            reason = f"it has no revision {revision!r}"
+        elif isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            what = "model" if revision is None else "model or revision"
+            reason = f"the hub has no such {what}, or it needs a login (hf auth login)"
         else:
             reason = f"the hub cannot be reached ({_first_line(error)})"
         raise DownloadError(f"{name} is not a folder here and cannot be downloaded: {reason}") from error

@@ -22,6 +22,7 @@ from hemibit.nn.serialization import Entries, key_of, outline, tensor_class
 from hemibit.nn.tensor import QuantizedTensor
 from hemibit.quantize.choice import Assignment, Filter
 from hemibit.quantize.convert import install_
+from hemibit.quantize.patterns import Patterns
 from hemibit.table_recipes import AnyRecipe
 
 
@@ -42,9 +43,11 @@ class Loading(ConversionOps):
         # transformers gives a quantizer no turn at that point, but this is the first method that it calls.
         model.mark_tied_weights_as_initialized = self._finish
 
-    def expect_dense(self, recipe: AnyRecipe | Assignment, filter_fn: Filter | None) -> None:
+    def expect_dense(
+        self, recipe: AnyRecipe | Assignment, filter_fn: Filter | None, patterns: Patterns
+    ) -> None:
         """Prepares to quantize the weights of a dense checkpoint as they are read."""
-        chosen, skipped = self._skeleton.choose(recipe, filter_fn)
+        chosen, skipped = self._skeleton.choose(recipe, filter_fn, patterns=patterns)
         if not chosen:
             raise ValueError(f"no layer would be converted{main_reason(skipped)}")
         self._expect(chosen)

@@ -17,8 +17,10 @@ from hemibit.checkpoint.layer import checked_portable
 from hemibit.integrations.transformers.loading import Loading
 from hemibit.nn.serialization import entries_of, key_of, keyed, stored_parts, to_entries
 from hemibit.nn.tensor import QuantizedTensor
+from hemibit.planning.plan import Plan
 from hemibit.quantize.choice import Choice, Filter, resolve
 from hemibit.quantize.convert import dequantize_, recipes_of
+from hemibit.quantize.patterns import NO_PATTERNS, PatternList, Patterns, has_wildcard
 from hemibit.recipes import as_recipe
 from hemibit.table_recipes import as_any_recipe
 
@@ -30,29 +32,51 @@ class HemibitConfig(QuantizationConfigMixin):
     The arguments are those of `quantize_`. A loaded model's config has a recipe for each layer.
     """
 
-    def __init__(self, recipe: Choice = "fp6", filter_fn: Filter | None = None) -> None:
+    patterns = NO_PATTERNS
+
+    def __init__(
+        self,
+        recipe: Choice = "fp6",
+        filter_fn: Filter | None = None,
+        *,
+        skip: PatternList = None,
+        only: PatternList = None,
+    ) -> None:
         self.quant_method = manifest.METHOD  # type: ignore[assignment]
         self.recipe = resolve(recipe)
         self.filter_fn = filter_fn
+        self.patterns = Patterns.of(skip, only)
 
     @classmethod
     def from_dict(
         cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
-        if config_dict.keys() <= {"quant_method", "recipe", "prune"} and "recipe" in config_dict:
-            recipe = config_dict["recipe"]
+        if (
+            config_dict.keys() <= {"quant_method", "recipe", "prune", "skip", "only"}
+            and "recipe" in config_dict
+        ):
+            recipe, prune = config_dict["recipe"], config_dict.get("prune") is True
             # A config.json may be a stranger's, so what it says is never taken for the path of a plan.
-            named = as_any_recipe(recipe) if isinstance(recipe, str) else recipe
-            config = cls(as_recipe(recipe, prune=True) if config_dict.get("prune") is True else named)
+            if isinstance(recipe, Mapping):
+                recipe = Plan(recipe, prune=prune)
+            else:
+                recipe = as_recipe(recipe, prune=True) if prune else as_any_recipe(recipe)
+            config = cls(recipe, skip=config_dict.get("skip"), only=config_dict.get("only"))
         else:
             config = cls(manifest.recipes_in(config_dict, "the quantization_config"))
         return (config, kwargs) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
-        if isinstance(self.recipe, Mapping):
-            return manifest.describe(self.recipe)
-        prune = {"prune": True} if getattr(self.recipe, "prune", False) else {}
-        return {"quant_method": manifest.METHOD, "recipe": self.recipe.name, **prune}
+        recipe = self.recipe
+        if isinstance(recipe, Plan) and not self.patterns and not any(map(has_wildcard, recipe.layers)):
+            return manifest.describe(recipe)
+        recipes = recipe.values() if isinstance(recipe, Plan) else [recipe]
+        return {
+            "quant_method": manifest.METHOD,
+            "recipe": recipe.layers if isinstance(recipe, Plan) else recipe.name,
+            **({"prune": True} if any(getattr(each, "prune", False) for each in recipes) else {}),
+            **{key: list(patterns) for key, patterns in vars(self.patterns).items() if patterns},
+        }
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
@@ -86,7 +110,8 @@ class HemibitQuantizer(HfQuantizer):
         if self._loading is not None and self.pre_quantized:
             self._loading.expect_codes(self.quantization_config.to_dict(), weight_conversions)
         elif self._loading is not None:
-            self._loading.expect_dense(self.quantization_config.recipe, self.quantization_config.filter_fn)
+            config = self.quantization_config
+            self._loading.expect_dense(config.recipe, config.filter_fn, config.patterns)
         return weight_conversions
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:

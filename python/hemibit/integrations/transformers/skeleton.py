@@ -16,6 +16,7 @@ from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.integrations.transformers.assembly import Assembly
 from hemibit.nn.serialization import key_of
 from hemibit.quantize.choice import Assignment, Filter, choose
+from hemibit.quantize.patterns import NO_PATTERNS, Patterns
 from hemibit.quantize.report import SkippedWeight
 from hemibit.table_recipes import AnyRecipe
 
@@ -47,12 +48,13 @@ class Skeleton:
         recipe: AnyRecipe | str | Assignment,
         filter_fn: Filter | None = None,
         obstacles: Mapping[str, str] | None = None,
+        patterns: Patterns = NO_PATTERNS,
     ) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
         """As `choice.choose`, with the ties that transformers makes only after loading."""
         ties = self.model.all_tied_weights_keys
         ties = ties | {source: target for target, source in ties.items()}
         tied = {key: f"tied to {other}" for key, other in ties.items()}
-        return choose(self.model, recipe, filter_fn, tied | dict(obstacles or {}))
+        return choose(self.model, recipe, filter_fn, tied | dict(obstacles or {}), patterns)
 
     def dtype_of(self, key: str) -> torch.dtype:
         """The dtype that transformers gives this tensor of a dense model."""
