@@ -305,6 +305,7 @@ def test_a_half_downloaded_folder_is_refused(refusal, folder, out, name, write, 
 
 def test_a_cached_model_without_its_tokenizer_is_refused(refusal, monkeypatch, dense, out):
     monkeypatch.setattr(hub, "_is_local", lambda *_: True)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: str(dense / "config.json"))
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: str(dense / "config.json"))
     assert "half downloaded" in refusal("convert", "someone/model", out)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, Final
 
+from hemibit.checkpoint.manifest import METHOD
 from hemibit.checkpoint.tensor_files import Header, StoredTensor, read_header
 
 CONFIG: Final = "config.json"
@@ -75,4 +76,7 @@ def _read_shards(index: Path) -> Header:
     for name, shard in places.items():
         if name not in merged.tensors:
             raise ValueError(f"{index.parent / shard} lacks {name}, which {index.name} places there")
+    described = read_json(index).get("metadata")
+    if isinstance(described, dict) and isinstance(manifest := described.get(METHOD), str) and manifest:
+        return Header(merged.tensors, merged.metadata | {METHOD: manifest})
     return merged

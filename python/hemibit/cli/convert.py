@@ -61,9 +61,9 @@ def command(
     progress_lines()(f"reading {model}")
     progress = partial(progress_bar, "writing")
     location = Location(model, revision)
+    config = location.config  # a mistake in it is refused before the download
     source = location.download()
     exporting = file_format is Format.COMPRESSED_TENSORS
-    config = Location(str(source)).config
     report = convert_folder(
         source,
         config,

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-import transformers
 from torch import Tensor
 
 from hemibit import _atomic
@@ -20,6 +19,7 @@ from hemibit.checkpoint.layer import StoredLayer, weight_shape
 from hemibit.checkpoint.reader import Checkpoint, open_checkpoint
 from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.integrations.transformers import export, other_files
+from hemibit.integrations.transformers.config import meta_model
 from hemibit.integrations.transformers.skeleton import Placement, Skeleton
 from hemibit.nn.linear import is_conv1d
 from hemibit.nn.serialization import Entries, key_of, keyed, outline, to_entries
@@ -97,17 +97,19 @@ def _write(conversion: "_Conversion", source: Path, out: Path, progress: Progres
     with _atomic.new_folder(out, last=files.CONFIG) as draft, progress(total) as advance:
         _atomic.check_room(out, draft, total + sum((source / path).stat().st_size for path in copied))
         places: dict[str, str] = {}
+        metadata = conversion.metadata if len(shards) == 1 else manifest.for_shards(conversion.metadata)
         for number, jobs in enumerate(shards.values(), 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else files.WEIGHTS
             layout = {key: tensor for job in jobs for key, tensor in job.layout.items()}
             places |= dict.fromkeys(layout, name)
-            with tensor_files.writing(draft / name, layout, conversion.metadata) as writer:
+            with tensor_files.writing(draft / name, layout, metadata) as writer:
                 for job in jobs:
                     for key, chunk in job.produce():
                         writer.write(key, chunk)
                         advance(chunk.nbytes)
         if len(shards) > 1:
-            _write_json(draft / files.INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            _write_json(draft / files.INDEX, manifest.with_manifest(index, conversion.metadata))
         _copy_other_files(source, draft, copied)
         # The config comes last, so that not even the draft of a killed run looks like a model.
         _write_json(draft / files.CONFIG, _config_with(source, conversion.settings))
@@ -128,7 +130,7 @@ class _Conversion:
         must_convert: bool,
     ) -> None:
         self._exporting = exporting
-        self._skeleton = Skeleton(_meta_model(config))
+        self._skeleton = Skeleton(meta_model(config))
         # Other tools do their own assembling, and expect the tensors of the source.
         self._checkpoint = checkpoint if exporting else self._skeleton.with_layers_assembled(checkpoint)
         self.source_files = {stored.path for stored in checkpoint.tensors.values()} | {
@@ -250,18 +252,6 @@ class _Conversion:
             if scale is None or not torch.equal((values := scale.read().float()), values.to(dtype).float()):
                 return torch.float32
         return dtype
-
-
-def _meta_model(config: Any) -> Any:
-    """The model that the checkpoint was saved from, without weights. Only transformers' own code is run."""
-    name = next(iter(config.architectures or ()), "")
-    kind = getattr(transformers, name, None) if isinstance(name, str) else None
-    with torch.device("meta"):
-        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-            return kind._from_config(config)
-        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-        return auto.from_config(config, trust_remote_code=False)
 
 
 def _assign(

@@ -9,10 +9,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Final
 
 from hemibit.checkpoint import files
+from hemibit.integrations.transformers.config import read_config, shortened
 from hemibit.integrations.transformers.other_files import is_needed
 
 _HUB_TIMEOUT_S: Final = 20
-_REASON_LENGTH: Final = 300
 
 
 class DownloadError(OSError):
@@ -29,14 +29,19 @@ class Location:
 
     @cached_property
     def config(self) -> Any:
-        from transformers import AutoConfig
+        import huggingface_hub as hub
 
         name = self.name
-        with loading(name):
-            config = AutoConfig.from_pretrained(
-                name, revision=self.revision, trust_remote_code=False, local_files_only=self._is_local
-            )
-        _refuse_kernels(name, config)
+        if Path(name).is_dir():
+            path = Path(name, files.CONFIG)
+        else:
+            with loading(name):
+                path = Path(
+                    hub.hf_hub_download(
+                        name, files.CONFIG, revision=self.revision, local_files_only=self._is_local
+                    )
+                )
+        config = read_config(path, name)
         if (weights := getattr(config, "transformers_weights", None)) not in (
             None,
             files.WEIGHTS,
@@ -77,18 +82,6 @@ class Location:
                 shards = set(files.read_index(folder / weights).values())
                 hub.snapshot_download(name, revision=folder.name, allow_patterns=list(shards))
             return folder
-
-
-def _refuse_kernels(name: str, config: Any) -> None:
-    """transformers takes a name with a slash for a kernel on the hub, which it fetches and runs."""
-    for key in ("_attn_implementation", "_experts_implementation"):
-        if "/" in str(kernel := getattr(config, key, "")):
-            raise ValueError(f"{name} asks for the code of {kernel!r}, which hemibit does not run")
-    for value in vars(config).values():
-        inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-        for each in inner:
-            if hasattr(each, "sub_configs"):
-                _refuse_kernels(name, each)
 
 
 def _check_cached(name: str, folder: Path) -> None:
@@ -154,5 +147,4 @@ def _is_local(name: str, revision: str | None) -> bool:
 
 
 def _first_line(error: Exception) -> str:
-    line = str(error).strip().partition("\n")[0] or type(error).__name__
-    return line if len(line) <= _REASON_LENGTH else f"{line[:_REASON_LENGTH]}..."
+    return shortened(str(error).strip().partition("\n")[0] or type(error).__name__)

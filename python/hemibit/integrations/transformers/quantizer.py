@@ -1,6 +1,8 @@
 """hemibit as a quantization method of transformers."""
 
 import copy
+import inspect
+import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,11 @@ from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
+from transformers.utils.hub import convert_file_size_to_int
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hemibit.checkpoint import manifest
+from hemibit._atomic import new_file
+from hemibit.checkpoint import files, manifest
 from hemibit.checkpoint.layer import checked_portable
 from hemibit.integrations.transformers.loading import Loading
 from hemibit.nn.serialization import entries_of, key_of, keyed, stored_parts, to_entries
@@ -86,6 +90,7 @@ class HemibitConfig(QuantizationConfigMixin):
 class HemibitQuantizer(HfQuantizer):
     quantization_config: HemibitConfig
     state_to_save: dict[str, Tensor] | None = None
+    saves_shards = False
     # Only while from_pretrained runs. transformers asks the quantizer again when it loads an adapter.
     _loading: Loading | None = None
 
@@ -143,7 +148,8 @@ class HemibitQuantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any, *_: object, **__: object) -> tuple[Any, dict[str, str]]:
-        return self.state_to_save, manifest.metadata(self.quantization_config.to_dict())
+        whole = manifest.metadata(self.quantization_config.to_dict())
+        return self.state_to_save, manifest.for_shards(whole) if self.saves_shards else whole
 
 
 def save_quantized(
@@ -171,7 +177,23 @@ def save_quantized(
         twin.hf_quantizer.state_to_save = None if state_dict is None else _checked_state(model, state_dict)
         # The manifest has the model's own names, and codes cannot be merged or split back as weights are.
         kwargs["save_original_format"] = False
-    return save_pretrained(twin, save_directory, is_main_process, state_dict, *args, **kwargs)
+    call = inspect.signature(save_pretrained).bind(
+        twin, save_directory, is_main_process, state_dict, *args, **kwargs
+    )
+    call.apply_defaults()
+    if twin.hf_quantizer is None:
+        return save_pretrained(*call.args, **call.kwargs)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    twin.hf_quantizer.saves_shards = size > convert_file_size_to_int(call.arguments["max_shard_size"])
+    result = save_pretrained(*call.args, **call.kwargs)
+    index = Path(save_directory, files.INDEX)
+    if model.should_save_on_this_rank(is_main_process) and index.exists() and not call.arguments["variant"]:
+        document = manifest.with_manifest(
+            files.read_json(index), manifest.metadata(manifest.describe(recipes))
+        )
+        with new_file(index) as draft:
+            draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    return result
 
 
 def _checked_state(model: Any, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
