@@ -1,10 +1,19 @@
 """Text for people, and the text files that they write."""
 
-from collections.abc import Collection
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Final
+from typing import Final, TypeVar
 
 MAX_BYTES: Final = 1 << 20
+WIDTH: Final = 80
+"""The columns that reports and tables fit."""
+
+_NUMBER: Final = re.compile(r"(?<![^. ])[0-9]+(?![^.])")
+_MOST_UNFOLDED: Final = 2
+
+Item = TypeVar("Item")
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
@@ -35,6 +44,37 @@ def printable(text: str) -> str:
 def some_of(names: Collection[str], most: int = 3) -> str:
     """For a message: the first few names, and how many more there are."""
     return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def without_numbers(name: str) -> str:
+    """A layer's name with `*` in place of the number of each block that holds it."""
+    return _NUMBER.sub("*", name)
+
+
+def common_pattern(names: Sequence[str]) -> str:
+    """For names that differ only in their numbers: the name with `*` where they differ."""
+    columns = zip(*(name.split(".") for name in names), strict=True)
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
+
+
+def folded(
+    items: Sequence[Item], name: Callable[[Item], str], kind: Callable[[Item], Hashable]
+) -> Iterator[tuple[str, list[Item]]]:
+    """A name and its items for each line of a list. Those of a kind that blocks repeat share a line."""
+    alike = defaultdict(list)
+    keys = [(without_numbers(name(item)), kind(item)) for item in items]
+    for key, item in zip(keys, items, strict=True):
+        alike[key].append(item)
+    for key, item in zip(keys, items, strict=True):
+        if len(group := alike[key]) <= _MOST_UNFOLDED:
+            yield name(item), [item]
+        elif item is group[0]:
+            yield common_pattern(list(map(name, group))), group
+
+
+def size_change(before: int, after: int) -> str:
+    share = f" ({after / before:.0%})" if before else ""
+    return f"{format_bytes(before)} -> {format_bytes(after)}{share}"
 
 
 def format_bytes(count: int) -> str:

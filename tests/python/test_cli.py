@@ -108,9 +108,9 @@ def test_fpx_table_is_whole_on_a_narrow_terminal(run, monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
     status, out, _ = run(*SMALL_FPX)
     assert status == 0
-    assert out.count(" yes  cpu_") == 2
+    assert out.count(" yes") == out.count(" cpu_") == 2
     assert "…" not in out
-    assert max(map(len, out.splitlines())) <= 100
+    assert max(map(len, out.splitlines())) <= 80
 
 
 def test_fpx_csv_holds_the_rows_of_the_json(run_json, tmp_path):
@@ -185,7 +185,7 @@ def test_fp8_tables_fit_with_long_kernel_names(run, monkeypatch):
     assert status == 0
     assert out.count(" yes") == 4 + 6 + 1
     assert "Speed-ups over all shapes" in out
-    assert max(map(len, out.splitlines())) <= 100
+    assert max(map(len, out.splitlines())) <= 80
 
 
 def test_a_baseline_that_refuses_is_absent(run, run_json, monkeypatch):
@@ -212,7 +212,7 @@ def test_compare_wraps_lists_of_kernels_for_its_default_recipes(run, monkeypatch
     assert status == 0
     assert {"fp8", "fp8-a16", "fp6", "fp6-a8", "e2m2"} <= set(out.split())
     assert [out.count(name) for name in names] == [2 * 5] * 3
-    assert max(map(len, out.splitlines())) <= 100
+    assert max(map(len, out.splitlines())) <= 80
 
 
 def test_bench_decode(run_json):
@@ -272,7 +272,7 @@ def test_missing_weights_are_not_replaced_by_random_ones(refusal, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "t5"}, "not a causal language model"),
+        ({"model_type": "wav2vec2", "architectures": None}, "samples only of text and pictures"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "code of its own"),
     ],

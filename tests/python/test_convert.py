@@ -159,7 +159,7 @@ def test_the_printed_report_folds_a_layer_that_many_blocks_repeat():
     blocks = [nn.ModuleDict({"fc1": nn.Linear(64, 64), "fc2": nn.Linear(64, 64)}) for _ in range(12)]
     blocks[3]["fc2"] = nn.Linear(64, 128)
     report = hb.quantize_(nn.ModuleList(blocks), "fp6")
-    lines = str(report).splitlines()[1:]
+    lines = str(report).splitlines()[2:]
     assert [line.split("  ")[1] for line in lines] == ["*.fc1 (12 layers)", "*.fc2 (11 layers)", "3.fc2"]
     worst = max(layer.error for layer in report.converted if layer.name.endswith("fc1"))
     assert "192.00 KiB -> " in lines[0]

@@ -186,7 +186,8 @@ def test_custom_shapes_and_a_models_own(run, run_json, folder):
     found = {(row["fwd_M"], row["fwd_K"], row["fwd_N"], row["layers"]) for row in rows}
     assert found == {(7, 64, 192, 2), (7, 64, 64, 2), (7, 64, 256, 2), (7, 256, 64, 2)}
     total = sum(2e6 * row["r_bf16_gemm_s"] for row in rows)
-    assert run(*ON_H100, folder, "--tokens", 7)[1].splitlines()[-1].split()[:2] == ["7", f"{total:.1f}"]
+    first_table = run(*ON_H100, folder, "--tokens", 7)[1].partition("─\n")[2]
+    assert first_table.split()[:2] == ["7", f"{total:.1f}"]
 
 
 @pytest.mark.parametrize(

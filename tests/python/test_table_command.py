@@ -18,7 +18,7 @@ from torch import nn
 import hemibit as hb
 from hemibit import rowwise
 from hemibit.bench.tables import pytorch_operator
-from hemibit.console import output
+from hemibit.console import progress
 from hemibit.table_files import stream
 
 
@@ -294,7 +294,7 @@ def test_an_input_that_shrinks_during_the_run(refusal, monkeypatch, x):
 
 
 def test_progress_in_a_log_and_on_a_terminal(run, monkeypatch, x):
-    monkeypatch.setattr(output, "_LOG_INTERVAL_S", 0)
+    monkeypatch.setattr(progress, "_LOG_INTERVAL_S", 0)
     lines = run("table", "x.npy", "q.npy")[2].splitlines()
     assert len(lines) == 5
     assert lines[-1].endswith("Quantizing: 1.73 KiB of 1.73 KiB")

@@ -10,7 +10,7 @@ from hemibit.bench.driver import Rows, Suite, one, optional
 from hemibit.bench.layers import recipes_option
 from hemibit.console.models import DECODE_MODE_HELP, prepare_transformers
 from hemibit.console.options import as_dtype, one_of
-from hemibit.console.output import Column, figure, kernels_column, print_table
+from hemibit.console.output import Column, figure, print_table
 from hemibit.measure import decoding, shapes, timer
 from hemibit.measure.decoding import DecodeMode
 from hemibit.measure.machine import DTYPE_NAMES
@@ -111,5 +111,5 @@ _COLUMNS: list[Column[Row]] = [
     Column("spread", lambda row: f"{row.step_spread:.0%}"),
     Column("tokens/s", lambda row: figure(row.tokens_per_s)),
     columns.SPEEDUP,
-    kernels_column("kernel", lambda row: row.kernel),
+    Column("kernel", lambda row: row.kernel, words=True),
 ]

@@ -16,8 +16,9 @@ from hemibit._atomic import is_stream
 from hemibit.console import options
 from hemibit.console.csv_file import write_csv
 from hemibit.console.options import Item, parse_list, parse_one
-from hemibit.console.output import note, print_json, print_text, progress_lines
+from hemibit.console.output import note, print_json, print_text
 from hemibit.console.paths import check_outputs, printing_beside
+from hemibit.console.progress import progress_lines
 from hemibit.measure.machine import Environment, Progress, select_device
 
 Row = TypeVar("Row")

@@ -17,7 +17,7 @@ from hemibit.bench.driver import Rows, Suite, many, one
 from hemibit.bench.fp8_operands import Operand, rotation_times, sample_of, scaled_mm
 from hemibit.bench.layers import Shape, powers_of_two, tokens_option
 from hemibit.console.options import as_matrix_shape, one_of
-from hemibit.console.output import Column, figure, kernels_column, percent, ratio, verdict
+from hemibit.console.output import Column, figure, percent, ratio, verdict
 from hemibit.measure import timer
 from hemibit.measure.machine import Progress, require_memory
 from hemibit.nn.mlp import SquaredReLUMLP
@@ -235,5 +235,5 @@ _COLUMNS: list[Column[Row]] = [
     Column("over\nbf16", lambda row: ratio(row.speedup_over_bf16)),
     Column("error vs\nbf16", lambda row: percent(row.error_against_bf16, 1)),
     Column("ok", lambda row: "" if row.error is None else verdict(row.correct), words=True),
-    kernels_column("kernels", lambda row: row.kernel or ""),
+    Column("kernels", lambda row: row.kernel or "", words=True),
 ]

@@ -14,6 +14,7 @@ from typing import Annotated
 import torch
 import typer
 
+from hemibit._text import WIDTH
 from hemibit.cli import bench, compare, convert, generate, info, plan, roofline, table
 from hemibit.console.output import note, write
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": WIDTH},
 )
 app.command("compare", epilog="Example: hemibit compare --shape llama-3-8b --recipes fp6")(compare.command)
 app.command("convert", epilog="Example: hemibit convert openai-community/gpt2 gpt2-fp6 --recipe fp6")(

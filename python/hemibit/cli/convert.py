@@ -10,7 +10,8 @@ import typer
 from hemibit._atomic import check_new_folder
 from hemibit._text import format_bytes
 from hemibit.console import models, options
-from hemibit.console.output import print_json, print_text, progress_bar, progress_lines, write
+from hemibit.console.output import print_json, print_text, write
+from hemibit.console.progress import progress_bar, progress_lines
 from hemibit.integrations.transformers.hub import Location
 
 

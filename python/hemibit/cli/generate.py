@@ -10,7 +10,8 @@ from hemibit._text import printable
 from hemibit.compare import sources
 from hemibit.console import models, options
 from hemibit.console.options import as_dtype, parse_one
-from hemibit.console.output import figure, note, print_json, progress_lines, write
+from hemibit.console.output import figure, note, print_json, write
+from hemibit.console.progress import progress_lines
 from hemibit.integrations.transformers.hub import Location
 from hemibit.measure.machine import select_device
 

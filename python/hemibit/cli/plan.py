@@ -10,17 +10,19 @@ from typing import Annotated, Final
 import typer
 
 from hemibit._atomic import is_stream
-from hemibit._text import MAX_BYTES, format_bytes, read_text
+from hemibit._text import MAX_BYTES, format_bytes, read_text, size_change, without_numbers
 from hemibit.compare import sources
 from hemibit.console import models, options
 from hemibit.console.options import as_count, as_dtype, parse_list, parse_one
-from hemibit.console.output import Column, figure, print_json, print_table, print_text, progress_lines, ratio
+from hemibit.console.output import Column, figure, print_json, print_table, print_text, ratio
 from hemibit.console.paths import check_outputs, printing_beside
+from hemibit.console.progress import progress_lines, progress_steps
 from hemibit.integrations.transformers.hub import Location
 from hemibit.measure.machine import select_device
 from hemibit.planning.plan import Goal, Outcome, Plan
 from hemibit.planning.planner import DEFAULT_RECIPES, check_budget, plan
 from hemibit.quantize.choice import choose
+from hemibit.quantize.convert import model_bytes
 from hemibit.recipes import as_recipe
 from hemibit.roofline.devices import device_files, find_device
 
@@ -107,33 +109,33 @@ def command(
     check_outputs(
         outfile, inputs=chain(filter(None, [text]), device_files(device), models.files_of(model, revision))
     )
-    progress = progress_lines()
     models.prepare_transformers()
 
-    progress(f"loading {model}")
+    progress_lines()(f"loading {model}")
     source = sources.from_pretrained(Location(model, revision), precision, host)
     loaded = source.make()
     allowed, _ = choose(loaded, DEFAULT_RECIPES[0], patterns=models.patterns_of(skip, only))
-    result = plan(
-        loaded,
-        source.tokenizer,
-        tokens=count,
-        max_kl=max_kl,
-        max_bytes=size,
-        text=content,
-        recipes=recipe_list,
-        device=card,
-        filter_fn=lambda _, name: name in allowed,
-        progress=progress,
-    )
+    with progress_steps() as progress:
+        result = plan(
+            loaded,
+            source.tokenizer,
+            tokens=count,
+            max_kl=max_kl,
+            max_bytes=size,
+            text=content,
+            recipes=recipe_list,
+            device=card,
+            filter_fn=lambda _, name: name in allowed,
+            progress=progress,
+        )
     if outfile is not None:
         result.save(outfile)
     with printing_beside(outfile):
         if as_json:
             print_json(result.document())
         else:
-            _print(result)
-            print_text(f"Wrote {outfile}. compare, convert and hb.quantize_ take it in place of a recipe.")
+            _print(result, model_bytes(loaded))
+            print_text(f"Wrote {outfile}. To apply it, pass it to hemibit convert as --recipe.")
 
 
 def as_bytes(text: str) -> int:
@@ -143,10 +145,11 @@ def as_bytes(text: str) -> int:
     return int(Decimal(match[1]) * _UNITS[match[2]])
 
 
-def _print(result: Plan) -> None:
+def _print(result: Plan, original_bytes: int) -> None:
     goal, outcome = result.goal, result.outcome
     assert goal is not None
     assert outcome is not None
+    print_text(f"The whole model: {size_change(original_bytes, outcome.bytes)}")
     print_text(f"{goal.model} in {goal.dtype}, for {goal.device} at M = {goal.tokens}")
     print_table(
         f"KL measured on {goal.text_tokens} tokens of text, and the predicted speed of the planned layers",
@@ -155,7 +158,7 @@ def _print(result: Plan) -> None:
     )
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
     for name, recipe in result.layers.items():
-        kinds[re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", name)][recipe] += 1
+        kinds[without_numbers(name)][recipe] += 1
     columns: list[Column[str]] = [
         Column("layers", str, words=True),
         Column(

@@ -12,12 +12,13 @@ import typer
 
 from hemibit._atomic import is_stream, new_file
 from hemibit.cli.roofline_tables import print_accuracy, print_survey
-from hemibit.compare import sources
 from hemibit.console import models, options
 from hemibit.console.csv_file import write_csv
 from hemibit.console.options import as_count, one_of, parse_list, parse_one
-from hemibit.console.output import note, print_json, progress_lines
+from hemibit.console.output import note, print_json
 from hemibit.console.paths import check_outputs, printing_beside
+from hemibit.console.progress import progress_steps
+from hemibit.integrations.transformers.config import meta_model
 from hemibit.integrations.transformers.hub import Location
 from hemibit.measure import shapes
 from hemibit.measure.machine import gpu_obstacle, select_device
@@ -175,15 +176,15 @@ def command(
     )
     card = find_device(device)
     gpu = _gpu_to_measure(card, device, benchmarks)
-    layers = None if model is None else _layers_of(model, revision, models.patterns_of(skip, only))
-    chosen = _cases(layers, generator, tokens, inputs, outputs)
-    survey = Survey(card, chosen[:limit], [name for name in names if name != BF16], torchao)
+    subject = None if model is None else _read_model(model, revision, models.patterns_of(skip, only))
+    chosen = _cases(subject and subject.layers, generator, tokens, inputs, outputs)
+    whole = subject if len(chosen[:limit]) == len(chosen) else None
+    survey = Survey(card, chosen[:limit], [name for name in names if name != BF16], torchao, model=whole)
     records = survey.records()  # refuses any bad shape before the long work
     if gpu is not None:
         timed = list(dict.fromkeys((BF16, *names, "fp8", FP8_GEMM)))
-        survey = replace(
-            survey, measured=measure([c.shape for c in survey.cases], timed, gpu, progress_lines())
-        )
+        with progress_steps() as progress:
+            survey = replace(survey, measured=measure([c.shape for c in survey.cases], timed, gpu, progress))
         records = survey.records()
 
     if outfile is not None:
@@ -195,7 +196,7 @@ def command(
             header = {"device": _plain(card), "model": "torchao" if torchao else "hemibit"}
             print_json(header | {"rows": records, "accuracy": survey.accuracy()})
         else:
-            print_survey(survey, whole_model=model is not None and len(survey.cases) == len(chosen))
+            print_survey(survey)
 
 
 def _describe(formula_text: str | None, card: Device | None, outfile: Path | None, as_json: bool) -> None:
@@ -250,16 +251,12 @@ def _check_count(count: int) -> None:
         raise typer.BadParameter(f"at most {MAX_CASES} shapes can be predicted at once, got {count}")
 
 
-def _layers_of(model: str, revision: str | None, patterns: Patterns) -> list[Case]:
+def _read_model(model: str, revision: str | None, patterns: Patterns) -> cases.Model:
     models.prepare_transformers()
     if model in shapes.SHAPES and revision is not None:
         raise typer.BadParameter(f"{model} is a shape, and only a model on the hub has revisions")
-    config = (
-        shapes.shape_config(model)
-        if model in shapes.SHAPES
-        else sources.load_config(Location(model, revision))
-    )
-    return cases.of_model(shapes.random_model(config, torch.bfloat16, torch.device("meta")), patterns)
+    config = shapes.shape_config(model) if model in shapes.SHAPES else Location(model, revision).config
+    return cases.of_model(model, meta_model(config, dtype=torch.bfloat16), patterns)
 
 
 def _gpu_to_measure(card: Device, device: str | None, benchmarks: str | None) -> torch.device | None:
@@ -286,12 +283,13 @@ def _calibrate(device: str | None, outfile: Path | None, plot_file: Path | None,
     if outfile.suffix.lower() != ".toml" and not is_stream(outfile):
         raise typer.BadParameter("with --calibrate it must end in .toml", param_hint="--outfile")
     check_outputs(outfile, plot_file)
-    progress = progress_lines()
-    card, fitted_to = calibrate.calibrate(gpu, progress)
+    with progress_steps() as progress:
+        card, fitted_to = calibrate.calibrate(gpu, progress)
     card.save(outfile)
     note(f"Wrote {outfile}, for use as --device. Checking it on shapes that it has not seen.")
     held_out, recipes = calibrate.HELD_OUT_CASES, calibrate.HELD_OUT_RECIPES
-    measured = measure([case.shape for case in held_out], (BF16, *recipes), gpu, progress)
+    with progress_steps() as progress:
+        measured = measure([case.shape for case in held_out], (BF16, *recipes), gpu, progress)
     survey = Survey(card, held_out, recipes, measured=measured)
     with printing_beside(outfile, plot_file):
         if as_json:

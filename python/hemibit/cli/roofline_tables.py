@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
-from hemibit._text import printable
-from hemibit.console.output import Column, figure, percent, print_table, print_text, ratio, write
+from hemibit._text import size_change
+from hemibit.console.output import Column, figure, percent, print_table, print_text, ratio
 from hemibit.roofline.cases import Case
 from hemibit.roofline.devices import Device
 from hemibit.roofline.estimates import BF16
 from hemibit.roofline.survey import Accuracy, Survey
 
-_MOST_RICH_ROWS = 64
 _ACCURACY: list[Column[Accuracy]] = [
     Column("recipe", lambda row: row.recipe, words=True),
     Column("points", lambda row: str(row.points)),
@@ -20,15 +19,19 @@ _ACCURACY: list[Column[Accuracy]] = [
 ]
 
 
-def print_survey(survey: Survey, whole_model: bool) -> None:
+def print_survey(survey: Survey) -> None:
+    if (model := survey.model) is not None:
+        print_text(f"{model.name}, the whole model from bf16:")
+        for recipe in survey.recipes:
+            label = f"  {recipe.ljust(max(map(len, survey.recipes)))}  "
+            print_text(size_change(model.size(BF16), model.size(recipe)), label=label)
+        print_text()
     print_text(f"{survey.device.name}, by torchao's model" if survey.torchao else _describe(survey.device))
 
     def predicted(recipe: str, case: Case) -> str:
         if recipe == BF16:
             return figure(survey.predict(case.shape, BF16).seconds * 1e6)
-        return (
-            f"{ratio(survey.speedup(case.shape, recipe))} {survey.predict(case.shape, recipe).bound or '':<7}"
-        )
+        return f"{ratio(survey.speedup(case.shape, recipe))} {survey.predict(case.shape, recipe).bound or ''}"
 
     def measured(recipe: str, case: Case) -> str:
         if recipe == BF16:
@@ -40,21 +43,21 @@ def print_survey(survey: Survey, whole_model: bool) -> None:
         return figure(dense * 1e6) if recipe == BF16 else ratio(dense / survey.model_seconds(m, recipe))
 
     headings = {BF16: "bf16, us"} | {recipe: recipe for recipe in survey.recipes}
-    _print_cases(
-        f"Predicted speed-up over bf16{'' if survey.torchao else ', and what takes the most time'}",
-        _shape_columns(survey)
-        + [Column(text, partial(predicted, each), words=each != BF16) for each, text in headings.items()],
-        survey.cases,
-    )
-    if whole_model:
+    if survey.model is not None:
         print_table(
-            "All these layers together, without attention, the output head or the host's time",
+            "Predicted speed-up of all converted layers together, each on M tokens, without attention, the "
+            "output head or the host's time",
             [Column("M", str), *(Column(text, partial(total, each)) for each, text in headings.items())],
             dict.fromkeys(case.shape.m for case in survey.cases),
         )
+    _print_cases(
+        f"Predicted speed-up over bf16{'' if survey.torchao else ', and what takes the most time'}",
+        [Column(text, partial(predicted, each), words=each != BF16) for each, text in headings.items()],
+        survey.cases,
+    )
     if survey.measured:
         columns = [Column(text, partial(measured, each)) for each, text in headings.items()]
-        _print_cases("Measured", _shape_columns(survey) + columns, survey.cases)
+        _print_cases("Measured", columns, survey.cases)
     print_accuracy(survey)
 
 
@@ -71,19 +74,19 @@ def print_accuracy(survey: Survey) -> None:
 
 
 def _print_cases(title: str, columns: Sequence[Column[Case]], cases: Sequence[Case]) -> None:
-    """Prints a table. Long ones bypass Rich, whose layout would take longer than the predictions."""
-    if len(cases) <= _MOST_RICH_ROWS:
-        print_table(title, columns, cases)
-        return
-    padded = []
-    for column in columns:
-        cells = [column.heading, *(printable(column.cell(case)) for case in cases)]
-        width = max(map(len, cells))
-        padded.append([cell.ljust(width) if column.words else cell.rjust(width) for cell in cells])
-    heading, *rows = map("  ".join, zip(*padded, strict=True))
-    print_text()
-    print_text(title)
-    write("\n".join(line.rstrip() for line in (heading, "─" * len(heading), *rows)))
+    """Named layers stand as titles over their rows, and other shapes have columns for their sizes."""
+
+    def layer(case: Case) -> str:
+        count = "" if case.layers == 1 else f"{case.layers} x "
+        return case.name and f"{count}{case.name} (K = {case.shape.k}, N = {case.shape.n})"
+
+    sizes: list[Column[Case]] = [
+        Column("M", lambda case: str(case.shape.m)),
+        Column("K", lambda case: str(case.shape.k)),
+        Column("N", lambda case: str(case.shape.n)),
+    ]
+    named = all(case.name for case in cases)
+    print_table(title, [*sizes[: 1 if named else None], *columns], cases, layer)
 
 
 def _describe(device: Device) -> str:
@@ -94,16 +97,3 @@ def _describe(device: Device) -> str:
         f"{device.name}: {sm_count:g} SMs, {bandwidth:g} TB/s, {rates} ({peaks}). "
         f"How near kernels come to that is {shares}; --figures has the details."
     )
-
-
-def _shape_columns(survey: Survey) -> list[Column[Case]]:
-    def name(case: Case) -> str:
-        return case.name if case.layers == 1 else f"{case.layers} x {case.name}"
-
-    columns: list[Column[Case]] = [
-        Column("M", lambda case: str(case.shape.m)),
-        Column("K", lambda case: str(case.shape.k)),
-        Column("N", lambda case: str(case.shape.n)),
-    ]
-    named = any(case.name for case in survey.cases)
-    return [Column("layers", name, words=True, max_width=28), *columns] if named else columns

@@ -1,21 +1,23 @@
 """`hemibit table`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from hemibit._text import format_bytes
+from hemibit._text import folded, format_bytes, size_change
 from hemibit.console import options
 from hemibit.console.options import as_bits, as_dtype, parse_one
-from hemibit.console.output import Column, percent, print_json, print_table, print_text, progress_bar, ratio
+from hemibit.console.output import Column, percent, print_json, print_table, print_text, ratio
 from hemibit.console.paths import check_outputs, printing_beside
+from hemibit.console.progress import progress_bar
 from hemibit.table_files import stream
 from hemibit.table_files.plan import Plan, make_plan
 from hemibit.table_files.stream import Outcome
 
 _COLUMNS: list[Column[Outcome]] = [
-    Column("table", lambda table: table.name, words=True, max_width=40),
+    Column("table", lambda table: table.name, words=True),
     Column("shape", lambda table: f"{table.rows}x{table.width}"),
     Column("from", lambda table: table.before, words=True),
     Column("size", lambda table: format_bytes(table.bytes_before)),
@@ -76,6 +78,18 @@ def command(
         _report(source, plan, outcomes, size, as_json)
 
 
+def _together(name: str, tables: list[Outcome]) -> Outcome:
+    """One row for tables that are alike, with their total sizes and their largest error."""
+    if len(tables) == 1:
+        return tables[0]
+    return replace(
+        max(tables, key=lambda table: table.error or 0),
+        name=f"{name} ({len(tables)} tables)",
+        bytes_before=sum(table.bytes_before for table in tables),
+        bytes_after=sum(table.bytes_after for table in tables),
+    )
+
+
 def _report(source: Path, plan: Plan, outcomes: list[Outcome], after: int, as_json: bool) -> None:
     before = source.stat().st_size
     if as_json:
@@ -90,10 +104,14 @@ def _report(source: Path, plan: Plan, outcomes: list[Outcome], after: int, as_js
             }
         )
         return
-    print_text(f"Wrote {plan.target}: {format_bytes(before)} -> {format_bytes(after)}")
+    print_text(f"Wrote {plan.target}: {size_change(before, after)}")
     if plan.copied:
         size = format_bytes(sum(other.nbytes for other in plan.copied))
         print_text(f"Other tensors, copied unchanged: {len(plan.copied)} ({size})")
+    alike = folded(
+        outcomes, lambda table: table.name, lambda table: (table.rows, table.width, table.before, table.after)
+    )
+    outcomes = [_together(name, tables) for name, tables in alike]
     if plan.tables[0].restores:
         print_table("Restored", _COLUMNS, outcomes)
     else:

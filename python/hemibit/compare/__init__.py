@@ -1,1 +1,1 @@
-"""The work of `hemibit compare`: a language model's size, quality and speed under each recipe."""
+"""The work of `hemibit compare`: a model's size, quality and speed under each recipe."""

@@ -1,9 +1,11 @@
 """Where a model comes from. A source makes it afresh for each recipe, so only one is ever in memory."""
 
 import atexit
+import copy
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,9 +14,11 @@ from typing import Any, Final
 import torch
 
 from hemibit.checkpoint.foreign import is_only_pruned
-from hemibit.checkpoint.reader import open_checkpoint, quantization_of
+from hemibit.checkpoint.reader import is_only_for_training, open_checkpoint, quantization_of
+from hemibit.integrations.transformers.config import meta_model
 from hemibit.integrations.transformers.hub import DownloadError as DownloadError
 from hemibit.integrations.transformers.hub import Location, loading
+from hemibit.integrations.transformers.tasks import is_causal, is_vision_language, takes
 from hemibit.measure import shapes
 from hemibit.measure.machine import require_memory
 from hemibit.quantize.choice import Assignment, choose
@@ -31,7 +35,11 @@ class Source:
     dtype: torch.dtype
     make: Callable[[], Any]
     tokenizer: Any = None
-    """None for random weights."""
+    """None for random weights, and for a model that reads no text."""
+    processor: Any = None
+    """What prepares a picture, for a model that takes one."""
+    predicts_tokens: bool = True
+    """Whether it is a language model that predicts the next token, and so has a perplexity."""
 
 
 def from_shape(name: str, dtype: torch.dtype | None, device: torch.device) -> Source:
@@ -41,10 +49,17 @@ def from_shape(name: str, dtype: torch.dtype | None, device: torch.device) -> So
     return Source(name, dtype, partial(shapes.random_model, config, dtype, device))
 
 
-def from_pretrained(name: str | Location, dtype: torch.dtype | None, device: torch.device) -> Source:
-    """An unquantized causal language model in a folder or on the Hugging Face hub. Its code is never run."""
+def from_pretrained(
+    name: str | Location, dtype: torch.dtype | None, device: torch.device, *, any_task: bool = False
+) -> Source:
+    """An unquantized model in a folder or on the Hugging Face hub. Its code is never run.
+
+    It must be a causal language model, unless `any_task` allows all that read text or pictures.
+    """
     location = _locate(name)
-    return _open(location, load_config(location), dtype, device, None)
+    if is_quantized(location.config):
+        raise ValueError(f"{location.name} is already quantized, and this needs the original weights")
+    return from_checkpoint(location, dtype, device, any_task=any_task)
 
 
 def from_checkpoint(
@@ -53,18 +68,34 @@ def from_checkpoint(
     device: torch.device,
     recipe: AnyRecipe | Assignment | None = None,
     patterns: Patterns = NO_PATTERNS,
+    *,
+    any_task: bool = False,
 ) -> Source:
-    """The same for a model that is quantized already, or gets `recipe` as it loads."""
-    location = _locate(name)
-    return _open(location, _causal_config(location), dtype, device, recipe, patterns)
+    """The same for a model that may be quantized already, or gets `recipe` as it loads."""
+    from hemibit.integrations.transformers.quantizer import HemibitConfig
 
-
-def load_config(name: str | Location) -> Any:
-    """The config of an unquantized causal language model, without its weights."""
     location = _locate(name)
-    if is_quantized(config := _causal_config(location)):
-        raise ValueError(f"{location.name} is already quantized, and this needs the original weights")
-    return config
+    name, config = location.name, location.config
+    if recipe is not None and is_quantized(config):
+        raise ValueError(f"{name} is already quantized, so it takes no recipe; see hemibit convert")
+    dtype = dtype or _dtype_for(config.dtype, device)
+    model, loader = _skeleton(location, dtype, any_task)
+    kind, predicts_tokens = type(model), is_causal(config) or is_vision_language(config)
+    if not is_quantized(config):  # before the download
+        _require_room(
+            name, model, device, None if recipe is None else choose(model, recipe, patterns=patterns)[0]
+        )
+    folder = _loadable(location)
+    if layers := open_checkpoint(folder).layers:
+        _require_room(name, model, device, {key: layer.recipe for key, layer in layers.items()})
+    reads_text = takes(kind, "input_ids") or takes(kind, "decoder_input_ids")
+    tokenizer = _tokenizer(name, folder) if predicts_tokens or reads_text else None
+    processor = (
+        _processor(name, folder, predicts_tokens) if any_task and takes(kind, "pixel_values") else None
+    )
+    extra = {} if recipe is None else {"quantization_config": HemibitConfig(recipe, **vars(patterns))}
+    make = partial(_load, name, loader, folder, dtype, device, extra)
+    return Source(name, dtype, make, tokenizer, processor, predicts_tokens)
 
 
 def download(name: str) -> Path:
@@ -80,37 +111,49 @@ def _locate(name: str | Location) -> Location:
     return name if isinstance(name, Location) else Location(name)
 
 
-def _open(
-    location: Location,
-    config: Any,
-    dtype: torch.dtype | None,
-    device: torch.device,
-    recipe: AnyRecipe | Assignment | None,
-    patterns: Patterns = NO_PATTERNS,
-) -> Source:
+def _skeleton(location: Location, dtype: torch.dtype, any_task: bool) -> tuple[Any, Any]:
+    """The model on the meta device, and the class that loads it."""
+    from transformers import AutoModelForCausalLM
+
+    config = copy.deepcopy(location.config)
+    if is_causal(config) and not (any_task and is_vision_language(config)):
+        return shapes.random_model(config, dtype, torch.device("meta")), AutoModelForCausalLM
+    if not (any_task or is_vision_language(config)):
+        raise ValueError(f"{location.name} is not a causal language model: its type is {config.model_type}")
+    model = meta_model(config, dtype=dtype)
+    if model.main_input_name not in ("input_ids", "pixel_values"):
+        raise ValueError(
+            f"{location.name} reads {model.main_input_name}, and there are samples only of text and pictures"
+        )
+    return model, type(model)
+
+
+def _tokenizer(name: str, folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    from hemibit.integrations.transformers.quantizer import HemibitConfig
-
-    name = location.name
-    if recipe is not None and is_quantized(config):
-        raise ValueError(f"{name} is already quantized, so it takes no recipe; see hemibit convert")
-    dtype = dtype or _dtype_for(config.dtype, device)
-    if not is_quantized(config):  # before the download
-        if recipe is not None:
-            recipe = choose(
-                shapes.random_model(config, dtype, torch.device("meta")), recipe, patterns=patterns
-            )[0]
-        _require_room(name, config, dtype, device, recipe)
-    folder = _loadable(location)
-    if layers := open_checkpoint(folder).layers:
-        _require_room(name, config, dtype, device, {key: layer.recipe for key, layer in layers.items()})
     with loading(name):
         tokenizer = AutoTokenizer.from_pretrained(folder, **_LOCAL)
-    if not tokenizer.encode("a", add_special_tokens=False):
+    # Without its files, transformers makes a tokenizer that knows only its special tokens.
+    if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
         raise ValueError(f"cannot load {name}: it has no tokenizer files")
-    extra = {} if recipe is None else {"quantization_config": HemibitConfig(recipe)}
-    return Source(name, dtype, partial(_load, name, folder, dtype, device, extra), tokenizer)
+    return tokenizer
+
+
+def _processor(name: str, folder: Path, optional: bool) -> Any:
+    """A language model is measured on text in any case, so it can do without."""
+    from transformers import AutoProcessor
+
+    try:
+        with loading(name):
+            processor = AutoProcessor.from_pretrained(folder, **_LOCAL)
+            if not hasattr(getattr(processor, "image_processor", processor), "preprocess"):
+                raise ValueError("it has no image processor")
+    except ValueError as error:
+        if not optional:
+            raise
+        warnings.warn(f"the vision layers are not measured: {error}", stacklevel=2)
+        return None
+    return processor
 
 
 def _loadable(location: Location) -> Path:
@@ -130,46 +173,36 @@ def _loadable(location: Location) -> Path:
     return scratch
 
 
-def _require_room(
-    name: str, config: Any, dtype: torch.dtype, device: torch.device, recipe: AnyRecipe | Assignment | None
-) -> None:
-    if recipe is None:
-        shapes.require_room(name, config, dtype, device)
+def _require_room(name: str, model: Any, device: torch.device, recipes: Assignment | None) -> None:
+    """Refuses a model, given on the meta device, that would not fit with these recipes."""
+    if recipes is None:
+        weights = shapes.model_bytes(model)
+        require_memory(name, weights + weights // 10, device)  # converting and running take some too
         return
-    model = shapes.random_model(config, dtype, torch.device("meta"))
-    if isinstance(recipe, Mapping):  # a checkpoint may be of a larger model, or of the body alone
-        own = dict(model.named_modules())
-        names = {layer: layer if layer in own else f"{model.base_model_prefix}.{layer}" for layer in recipe}
-        recipe = {names[layer]: each for layer, each in recipe.items() if names[layer] in own}
-    prepare_(model, choose(model, recipe)[0])
+    # A checkpoint may be of a larger model, or of the body alone.
+    model = copy.deepcopy(model)
+    own = dict(model.named_modules())
+    names = {layer: layer if layer in own else f"{model.base_model_prefix}.{layer}" for layer in recipes}
+    prepare_(model, {names[layer]: each for layer, each in recipes.items() if names[layer] in own})
     require_memory(name, shapes.model_bytes(model), device)
 
 
-def _load(name: str, folder: Path, dtype: torch.dtype, device: torch.device, extra: dict[str, Any]) -> Any:
-    from transformers import AutoModelForCausalLM
-
+def _load(
+    name: str, loader: Any, folder: Path, dtype: torch.dtype, device: torch.device, extra: dict[str, Any]
+) -> Any:
     with loading(name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = loader.from_pretrained(
             folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **_LOCAL, **extra
         )
     model, found = loaded
-    if missing := sorted(found["missing_keys"]):
+    unread = (key for key in found["missing_keys"] if key.startswith("pooler.") or is_only_for_training(key))
+    if missing := sorted(set(found["missing_keys"]) - set(unread)):
         raise ValueError(f"cannot load {name}: its checkpoint lacks weights, such as {missing[0]}")
     if device.type == "cpu":
         # Weights mapped from the file are unread and may be misaligned, which would distort the times.
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
     return model.to(device).eval()
-
-
-def _causal_config(location: Location) -> Any:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-    config = location.config
-    masked = any(kind.endswith("ForMaskedLM") for kind in config.architectures or ())
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or masked:
-        raise ValueError(f"{location.name} is not a causal language model: its type is {config.model_type}")
-    return config
 
 
 def _dtype_for(stored: torch.dtype | None, device: torch.device) -> torch.dtype:

@@ -5,24 +5,14 @@ import math
 import shutil
 import sys
 import textwrap
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
-from functools import partial
-from typing import Final, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from rich import box, progress
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from hemibit._text import format_bytes, printable
-from hemibit.measure.machine import Progress
+from hemibit._text import WIDTH, printable
+from hemibit.console.layout import Cells, lay_out
 
 Record = TypeVar("Record")
-
-_LOG_INTERVAL_S: Final = 2
 
 
 @dataclass(frozen=True)
@@ -31,50 +21,10 @@ class Column(Generic[Record]):
     cell: Callable[[Record], str]
     words: bool = False
     """True aligns the column to the left, and False to the right."""
-    max_width: int | None = None
-    """A longer cell goes on over more lines."""
-
-
-def kernels_column(heading: str, cell: Callable[[Record], str]) -> Column[Record]:
-    """For lists of kernel names. Two such columns and a recipe's name fit in 100 characters."""
-    return Column(heading, cell, words=True, max_width=38)
 
 
 def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
-
-
-def progress_lines() -> Progress:
-    """A line for each step. An animated display would need a thread, which would disturb the timings."""
-    start = time.monotonic()
-    return lambda step: note(f"[{time.monotonic() - start:4.0f} s] {step}")
-
-
-@contextmanager
-def progress_bar(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that counts more bytes as done. A terminal shows a bar, and a log up to ten lines."""
-    console = Console(stderr=True)
-    if console.is_interactive:
-        columns = (
-            progress.TextColumn(printable(title), markup=False),
-            progress.BarColumn(),
-            progress.DownloadColumn(binary_units=True),
-            progress.TransferSpeedColumn(),
-            progress.TimeRemainingColumn(),
-        )
-        with progress.Progress(*columns, console=console, transient=True) as bar:
-            yield partial(bar.advance, bar.add_task(title, total=total_bytes))
-        return
-    log, done, next_bytes, next_time = progress_lines(), 0, 0, time.monotonic() + _LOG_INTERVAL_S
-
-    def advance(count: int) -> None:
-        nonlocal done, next_bytes, next_time
-        done += count
-        if done >= next_bytes and time.monotonic() >= next_time:
-            log(f"{title}: {format_bytes(done)} of {format_bytes(total_bytes)}")
-            next_bytes, next_time = done + total_bytes // 10, time.monotonic() + _LOG_INTERVAL_S
-
-    yield advance
 
 
 def write(text: str, end: str = "\n") -> None:
@@ -86,7 +36,7 @@ def write(text: str, end: str = "\n") -> None:
 
 def print_text(text: str = "", *, label: str = "") -> None:
     """A paragraph, wrapped to the terminal and hanging from its label."""
-    width = max(40, min(shutil.get_terminal_size().columns, 100))
+    width = max(40, min(shutil.get_terminal_size().columns, WIDTH))
     lines = textwrap.wrap(
         printable(text),
         width,
@@ -97,24 +47,21 @@ def print_text(text: str = "", *, label: str = "") -> None:
     write("\n".join(lines) or label.rstrip())
 
 
-def print_table(title: str, columns: Sequence[Column[Record]], records: Iterable[Record]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for column in columns:
-        table.add_column(
-            Text(column.heading),
-            justify="left" if column.words else "right",
-            max_width=column.max_width,
-            overflow="fold",
-        )
-    for record in records:
-        table.add_row(*(Text(printable(column.cell(record))) for column in columns))
-    # Wider than any table, because Rich would cut figures short to fit a narrow terminal.
-    console = Console(width=1000)
-    with console.capture() as captured:
-        console.print(table)
+def print_table(
+    title: str,
+    columns: Sequence[Column[Record]],
+    records: Iterable[Record],
+    section: Callable[[Record], str] = lambda _: "",
+) -> None:
+    """Rows that follow each other with the same `section` stand under it as a title."""
+    rows = list(records)
+    cells = [
+        Cells(printable(each.heading), [printable(each.cell(row)) for row in rows], each.words)
+        for each in columns
+    ]
     print_text()
     print_text(title)
-    write("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    write("\n".join(lay_out(cells, [printable(section(row)) for row in rows])))
 
 
 def print_json(document: object) -> None:

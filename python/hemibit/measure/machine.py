@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Final, TypeAlias
+from typing import Final, Self, TypeAlias
 
 import torch
 
@@ -20,6 +20,23 @@ Progress: TypeAlias = Callable[[str], None]
 DTYPES: Final = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 DTYPE_NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}
 OLDEST_GPU: Final = (8, 0)
+
+
+class Step(str):
+    """A step's description that also tells what share of the whole work is `done` before it."""
+
+    __slots__ = ("done",)
+    done: float
+
+    def __new__(cls, text: str, done: float) -> Self:
+        step = super().__new__(cls, text)
+        step.done = done
+        return step
+
+
+def part_of(progress: Progress, label: str, index: int, count: int) -> Progress:
+    """Tells of the steps within one of `count` equal parts of the work."""
+    return lambda step: progress(Step(f"{label}: {step}", (index + getattr(step, "done", 0)) / count))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hemibit.integrations.transformers.limits import check_vocabulary, context_length
-from hemibit.measure.machine import Progress
+from hemibit.measure.machine import Progress, Step
 
 WINDOW: Final = 512
 _LOGIT_ROWS: Final = 128
@@ -69,7 +69,7 @@ class Evaluator:
         totals = torch.zeros(3, dtype=torch.float64, device=model.device)
         for index, window in enumerate(self.windows):
             if index and index % _WINDOWS_PER_NOTICE == 0:
-                progress(f"window {index} of {len(self.windows)}")
+                progress(Step(f"window {index} of {len(self.windows)}", index / len(self.windows)))
             totals += sum(self._score(model, index, torch.tensor([window], device=model.device)))
         loss, kl, agreement = totals / self.predicted_tokens
         return Quality(float(loss.exp()), float(kl), float(agreement) if math.isfinite(kl) else math.nan)

@@ -5,6 +5,7 @@ from typing import Any, Final
 import torch
 
 from hemibit.measure.machine import require_memory
+from hemibit.quantize.convert import model_bytes as model_bytes
 
 _FIELDS: Final = (
     "model_type",
@@ -56,11 +57,6 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     torch.manual_seed(0)
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
-
-
-def model_bytes(model: torch.nn.Module) -> int:
-    """The memory of the parameters, tied ones counted once."""
-    return sum(parameter.nbytes for parameter in model.parameters())
 
 
 def require_room(name: str, config: Any, dtype: torch.dtype, device: torch.device) -> None:

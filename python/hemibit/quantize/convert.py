@@ -45,9 +45,10 @@ def quantize_(
     for name, each in chosen.items():
         what = f"the weight of layer {name!r}" if name else "the layer's weight"
         tensor_class(each).check(what, _dense(layers[name], each), each)
+    before = model_bytes(model)
     with _changing_layers(model):
         converted = [_convert(name, layers[name], each) for name, each in chosen.items()]
-    return Report(tuple(converted), tuple(skipped), tuple(fuse_(model)))
+    return Report(tuple(converted), tuple(skipped), tuple(fuse_(model)), before, model_bytes(model))
 
 
 def prepare_(model: nn.Module, recipes: Assignment) -> None:
@@ -93,6 +94,15 @@ def dequantize_(model: nn.Module, dtype: torch.dtype | None = None) -> None:
 def recipes_of(model: nn.Module) -> dict[str, AnyRecipe]:
     """The recipe of each quantized layer: what `prepare_` needs to make them again."""
     return {name: each.recipe for name, each in model.named_modules() if isinstance(each, QuantizedModule)}
+
+
+def model_bytes(model: nn.Module) -> int:
+    """The memory of the parameters, tied ones counted once."""
+    parameters = (each for each in model.parameters() if not nn.parameter.is_lazy(each))
+    return sum(
+        each.nbytes if each.layout == torch.strided else each.numel() * each.element_size()
+        for each in parameters
+    )
 
 
 def _dense(module: nn.Module, recipe: AnyRecipe) -> Tensor:

@@ -8,9 +8,12 @@ from typing import Final, NamedTuple
 from torch import nn
 
 from hemibit.nn.linear import float_weight
+from hemibit.nn.serialization import outline
 from hemibit.quantize.choice import choose
+from hemibit.quantize.convert import model_bytes
 from hemibit.quantize.patterns import Patterns
-from hemibit.roofline.estimates import Shape
+from hemibit.recipes import as_recipe
+from hemibit.roofline.estimates import BF16, Shape
 
 
 class Case(NamedTuple):
@@ -18,6 +21,26 @@ class Case(NamedTuple):
     name: str = ""
     layers: int = 1
     """How many of a model's layers have this shape."""
+
+
+class Model(NamedTuple):
+    name: str
+    layers: list[Case]
+    """The distinct shapes of the layers that `quantize_` would convert, at one token."""
+    other_bytes: int
+    """The size of all other parameters."""
+
+    def size(self, recipe: str) -> int:
+        """The bytes of the whole model as a checkpoint stores it."""
+
+        def of_weight(n: int, k: int) -> int:
+            if recipe == BF16:
+                return 2 * n * k
+            return sum(part.nbytes for part in outline(as_recipe(recipe), (n, k)).values())
+
+        return self.other_bytes + sum(
+            case.layers * of_weight(case.shape.n, case.shape.k) for case in self.layers
+        )
 
 
 def grid(tokens: Iterable[int], inputs: Iterable[int], outputs: Iterable[int]) -> list[Case]:
@@ -30,15 +53,17 @@ def with_tokens(cases: Sequence[Case], tokens: Sequence[int]) -> list[Case]:
     return list(dict.fromkeys(every))
 
 
-def of_model(model: nn.Module, patterns: Patterns) -> list[Case]:
-    """The distinct shapes of the layers that `quantize_` would convert, at one token."""
+def of_model(name: str, model: nn.Module, patterns: Patterns) -> Model:
     names: dict[Shape, list[str]] = defaultdict(list)
-    for name in choose(model, "fp6", patterns=patterns)[0]:
-        n, k = float_weight(model.get_submodule(name)).shape
-        names[Shape(1, k, n)].append(name.rpartition(".")[2])
+    other_bytes = model_bytes(model)
+    for layer in choose(model, "fp6", patterns=patterns)[0]:
+        weight = float_weight(model.get_submodule(layer))
+        other_bytes -= weight.nbytes
+        names[Shape(1, weight.shape[1], weight.shape[0])].append(layer.rpartition(".")[2])
     if not names:
         raise ValueError("the model has no linear layer that hemibit can convert")
-    return [Case(shape, " ".join(Counter(each)), len(each)) for shape, each in names.items()]
+    layers = [Case(shape, " ".join(Counter(each)), len(each)) for shape, each in names.items()]
+    return Model(name, layers, other_bytes)
 
 
 def _cubes(sizes: Iterable[int]) -> list[Case]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hemibit import fp8
 from hemibit.measure import timer
-from hemibit.measure.machine import Progress, require_memory
+from hemibit.measure.machine import Progress, Step, require_memory
 from hemibit.nn.weight import quantize_weight
 from hemibit.recipes import as_recipe
 from hemibit.roofline.estimates import BF16, Shape
@@ -36,7 +36,7 @@ def measure(
         require_memory(f"timing {n}x{k} at M = {max(tokens)}", nbytes, device)
     measured: Measured = {}
     for index, ((k, n), tokens) in enumerate(tokens_of.items()):
-        progress(f"Timing {n}x{k} ({index + 1} of {len(tokens_of)})")
+        progress(Step(f"Timing {n}x{k} ({index + 1} of {len(tokens_of)})", index / len(tokens_of)))
         measured |= _measure_weight(k, n, tokens, recipes, device)
     return measured
 

@@ -1,6 +1,8 @@
-"""Draws a survey: the roofline, and for each weight the speed-up against the number of tokens."""
+"""Draws a survey: the roofline, and for the model and each weight the speed-up against tokens."""
 
 import math
+import textwrap
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -10,7 +12,7 @@ from hemibit.roofline.estimates import BF16, Shape, estimate
 from hemibit.roofline.survey import Survey
 
 _FORMATS: Final = ("png", "svg", "pdf")
-_MAX_WEIGHTS: Final = 5
+_MAX_PANELS: Final = 6
 _LEAST_TOKEN_RANGE: Final = 4096
 
 
@@ -29,15 +31,18 @@ def check_plot(path: Path) -> None:
 def plot(survey: Survey, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    weights = _weights(survey)
-    panels = 1 + len(weights)
+    first = 1 if survey.model is None else 2
+    weights = _weights(survey, _MAX_PANELS - first)
+    panels = first + len(weights)
     rows = 1 if panels <= 3 else 2
     columns = math.ceil(panels / rows)
     figure = Figure(figsize=(5 * columns, 4 * rows + 0.8), layout="constrained")
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
     _draw_roofline(axes[0], survey)
-    for each, (k, n) in zip(axes[1:], weights, strict=True):
-        _draw_speedups(each, survey, k, n)
+    if survey.model is not None:
+        _draw_model(axes[1], survey)
+    for each, (k, n) in zip(axes[first:], weights, strict=True):
+        _draw_weight(each, survey, k, n)
         each.sharey(axes[1])
     axes[1].set_ylim(0, 1.08 * max(each.dataLim.y1 for each in axes[1:]))
     for each in axes:
@@ -54,13 +59,11 @@ def _format(path: Path) -> str:
     return "png" if suffix not in _FORMATS and is_stream(path) else suffix
 
 
-def _weights(survey: Survey) -> list[tuple[int, int]]:
+def _weights(survey: Survey, most: int) -> list[tuple[int, int]]:
     """A few of the distinct (K, N), from the smallest to the largest."""
     every = sorted({(case.shape.k, case.shape.n) for case in survey.cases}, key=lambda s: (s[0] * s[1], s))
     last = len(every) - 1
-    return [
-        every[i] for i in sorted({round(step * last / (_MAX_WEIGHTS - 1)) for step in range(_MAX_WEIGHTS)})
-    ]
+    return [every[i] for i in sorted({round(step * last / (most - 1)) for step in range(most)})]
 
 
 def _colors(survey: Survey) -> dict[str, str]:
@@ -69,6 +72,8 @@ def _colors(survey: Survey) -> dict[str, str]:
 
 def _title(survey: Survey) -> str:
     title = f"{printable(survey.device.name)}, by {'torchao' if survey.torchao else 'hemibit'}'s model"
+    if survey.model is not None:
+        title = f"{printable(survey.model.name)} on {title}"
     bounds = survey.hardware_bounds()
     return title + (f"\nHardware bounds, not hemibit's speed: {', '.join(bounds)}" if bounds else "")
 
@@ -112,20 +117,38 @@ def _draw_roofline(axes: Any, survey: Survey) -> None:
     axes.set_title(f"Roofline: {bandwidth:g} TB/s, {bf16:g} TFLOP/s in bf16")
 
 
-def _draw_speedups(axes: Any, survey: Survey, k: int, n: int) -> None:
-    own = [case.shape for case in survey.cases if (case.shape.k, case.shape.n) == (k, n)]
-    most = max(_LEAST_TOKEN_RANGE, *(shape.m for shape in own))
+def _draw_model(axes: Any, survey: Survey) -> None:
+    def speedup(m: int, recipe: str) -> float:
+        return survey.model_seconds(m, BF16) / survey.model_seconds(m, recipe)
+
+    _draw_speedups(axes, survey, sorted({case.shape.m for case in survey.cases}), speedup)
+    axes.set_title("The whole model:\nall converted layers together")
+
+
+def _draw_weight(axes: Any, survey: Survey, k: int, n: int) -> None:
+    cases = [case for case in survey.cases if (case.shape.k, case.shape.n) == (k, n)]
+    tokens = [case.shape.m for case in cases]
+    _draw_speedups(axes, survey, tokens, lambda m, recipe: survey.speedup(Shape(m, k, n), recipe))
+    for recipe in survey.recipes if survey.measured else ():
+        speedups = [survey.measured_speedup(case.shape, recipe) for case in cases]
+        axes.scatter(tokens, speedups, color=_colors(survey)[recipe], marker="x", zorder=3)
+    name = textwrap.shorten(printable(cases[0].name), 45, placeholder=" ...")
+    axes.set_title(f"{name}\nK = {k}, N = {n}".strip(), parse_math=False)
+
+
+def _draw_speedups(
+    axes: Any, survey: Survey, asked: Sequence[int], speedup: Callable[[int, str], float]
+) -> None:
+    most = max(_LEAST_TOKEN_RANGE, *asked)
     # Between powers of two a partly filled tile makes a saw-tooth, which would hide the trend.
-    tokens = sorted({1 << power for power in range(most.bit_length())} | {shape.m for shape in own})
+    tokens = sorted({1 << power for power in range(most.bit_length())} | set(asked))
+    marked = [tokens.index(m) for m in asked]
     axes.axhline(1, color=_colors(survey)[BF16], linewidth=1)
     for recipe in survey.recipes:
-        color = _colors(survey)[recipe]
-        speedups = [survey.speedup(Shape(m, k, n), recipe) for m in tokens]
-        marked = [tokens.index(shape.m) for shape in own]
-        axes.plot(tokens, speedups, color=color, marker="o", fillstyle="none", markevery=marked)
-        if survey.measured:
-            speedups = [survey.measured_speedup(shape, recipe) for shape in own]
-            axes.scatter([shape.m for shape in own], speedups, color=color, marker="x", zorder=3)
+        speedups = [speedup(m, recipe) for m in tokens]
+        axes.plot(
+            tokens, speedups, color=_colors(survey)[recipe], marker="o", fillstyle="none", markevery=marked
+        )
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:.0f}")
-    axes.set(xlabel="tokens", ylabel="speed-up over bf16", title=f"K = {k}, N = {n}")
+    axes.set(xlabel="tokens", ylabel="speed-up over bf16")

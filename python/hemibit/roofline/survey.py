@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hemibit.roofline.cases import Case
+from hemibit.roofline.cases import Case, Model
 from hemibit.roofline.devices import Device
 from hemibit.roofline.estimates import BF16, Shape, estimate, torchao_estimate
 from hemibit.roofline.measure import FP8_GEMM, Measured
@@ -43,6 +43,8 @@ class Survey:
     torchao: bool = False
     """Predict by torchao's model, which knows only fp8."""
     measured: Measured = field(default_factory=dict)
+    model: Model | None = None
+    """The model whose layers the cases are, if they are all of them."""
     _predictions: dict[tuple[Shape, str], Prediction] = field(default_factory=dict, init=False)
 
     def predict(self, shape: Shape, recipe: str) -> Prediction:
@@ -65,8 +67,9 @@ class Survey:
         return self.measured[shape, BF16] / self.measured[shape, recipe]
 
     def model_seconds(self, m: int, recipe: str) -> float:
-        """The total time of the layers that the cases with `m` tokens stand for."""
-        return sum(c.layers * self.predict(c.shape, recipe).seconds for c in self.cases if c.shape.m == m)
+        """The total time of the model's layers for `m` tokens."""
+        assert self.model is not None
+        return sum(c.layers * self.predict(c.shape._replace(m=m), recipe).seconds for c in self.model.layers)
 
     def hardware_bounds(self) -> list[str]:
         """The recipes whose times are those of an ideal kernel."""

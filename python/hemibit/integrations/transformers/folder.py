@@ -90,7 +90,7 @@ def translate_folder(source: Path, config: Any, out: Path) -> None:
 def _write(conversion: "_Conversion", source: Path, out: Path, progress: ProgressBar) -> list[Path]:
     """Returns the files of the source that were dropped."""
     shards: dict[Path, list[_Job]] = {}
-    for job in conversion.jobs():
+    for job in conversion.jobs:
         shards.setdefault(job.source, []).append(job)
     total = sum(_size(job) for jobs in shards.values() for job in jobs)
     copied, dropped = other_files.sort_files(source, conversion.source_files)
@@ -157,8 +157,9 @@ class _Conversion:
             spare = sorted(self._placement.unused)
             self.settings = manifest.describe(self._recipes) | ({"spare": spare} if spare else {})
             self.metadata = manifest.metadata(self.settings)
+        self.jobs = self._jobs()
 
-    def jobs(self) -> list[_Job]:
+    def _jobs(self) -> list[_Job]:
         jobs = [self._quantizing(name, stored) for name, stored in self._sources.items()]
         return sorted([*jobs, *self._left_dense()], key=lambda job: job.source)
 
@@ -173,7 +174,10 @@ class _Conversion:
         converted = tuple(self._converted[name] for name in self._recipes)
         if not self._exporting:
             prepare_(self._skeleton.model, self._recipes)
-        return Report(converted, (*self._skipped, *unused), tuple(fuse_(self._skeleton.model)))
+        parts = (part for each in self._checkpoint.layers.values() for part in each.parts.values())
+        before = sum(stored.nbytes for stored in (*self._checkpoint.tensors.values(), *parts))
+        fused = tuple(fuse_(self._skeleton.model))
+        return Report(converted, (*self._skipped, *unused), fused, before, sum(map(_size, self.jobs)))
 
     def _left_dense(self) -> list[_Job]:
         names = {each.name: key for key, each in self._placement.tensors.items()}
