@@ -42,7 +42,8 @@ def sweep(tokens, shape=(40, 64)):
 def test_the_shapes_are_those_that_converting_the_model_meets(needs, name):
     config = needs("transformers").GPT2Config() if name == "gpt2" else shapes.shape_config(name)
     model = shapes.random_model(config, torch.bfloat16, torch.device("meta"))
-    assert set(layer_shapes([name], [1])) == {(case.shape.n, case.shape.k) for case in of_model(model)}
+    layers = of_model(name, model).layers
+    assert set(layer_shapes([name], [1])) == {(case.shape.n, case.shape.k) for case in layers}
 
 
 def test_shards_split_the_right_side_and_share_a_shape():

@@ -1,9 +1,10 @@
 """A mistake in a model's config.json gets one line with the field and the reason."""
 
 import json
+import sys
 
 import pytest
-from transformers import CONFIG_MAPPING, LlamaConfig, Mamba2Config
+from transformers import LagunaConfig, LlamaConfig, Mamba2Config
 
 from hemibit.integrations.transformers.hub import Location
 
@@ -14,7 +15,7 @@ LLAMA |= {"num_hidden_layers": 1}
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"hidden_act": "SiLU"}, 'has hidden_act = "SiLU": transformers does not know'),
+        ({"hidden_act": "SiLU"}, 'has hidden_act = "SiLU": transformers finds nothing named'),
         ({"rope_parameters": {"rope_type": "su"}}, "has rope_parameters = "),
         ({"vocab_size": 10**18}, f"has vocab_size = {10**18}: "),
         ({"hidden_size": -64}, "has hidden_size = -64; expected a positive"),
@@ -51,9 +52,10 @@ def test_every_command_names_it(refusal, tmp_path, monkeypatch, command):
         ({"model_type": "switch_transformers", "num_experts": 10**8}, "num_experts"),
     ],
 )
-def test_an_absurd_count_never_reaches_transformers(refusal, tmp_path, monkeypatch, settings, field):
-    kind = CONFIG_MAPPING[settings["model_type"]]
-    monkeypatch.setattr(kind, "from_dict", lambda *_: pytest.fail("transformers read it"))
+def test_an_absurd_count_is_refused_before_transformers_is_imported(
+    refusal, tmp_path, monkeypatch, settings, field
+):
+    monkeypatch.setitem(sys.modules, "transformers.utils", None)
     (tmp_path / "config.json").write_text(json.dumps(settings))
     line = refusal("roofline", tmp_path)
     assert f"has {field} = " in line
@@ -66,8 +68,9 @@ def test_an_encoding_that_transformers_refuses_is_named(refusal, tmp_path, encod
     assert message in refusal("roofline", tmp_path)
 
 
-@pytest.mark.parametrize("kind", [LlamaConfig, Mamba2Config])  # the second holds an infinite value
+# Mamba2 has an infinite value, and Laguna has a count for each layer.
+@pytest.mark.parametrize("kind", [LlamaConfig, Mamba2Config, LagunaConfig])
 def test_a_sound_config_reads_as_in_transformers(tmp_path, kind):
-    kind(num_hidden_layers=1).save_pretrained(tmp_path)
+    kind().save_pretrained(tmp_path)
     ours, theirs = Location(str(tmp_path)).config, kind.from_pretrained(tmp_path)
     assert ours.to_dict() == theirs.to_dict() | {"_name_or_path": str(tmp_path)}

@@ -237,7 +237,7 @@ def test_what_the_text_names_exists():
             functools.reduce(getattr, name[1:].split("."), hb)
         if span.startswith("hemibit "):
             command, rest = find_command(span.split()[1:])
-            assert not hasattr(command, "commands") or rest in ([], ["SUITE"]), span
+            assert not hasattr(command, "commands") or rest in ([], ["SUITE"], ["--version"]), span
             assert {word for word in rest if word.startswith("--")} <= flags_of(command) | {"--help"}, span
 
 

@@ -18,7 +18,7 @@ from hemibit.bench.tables import TableSuite, as_size, pytorch_operator, sampled_
 from hemibit.console.options import as_bits, as_matrix_shape
 from hemibit.console.output import Column, figure, print_table, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import require_memory
+from hemibit.measure.machine import Step, require_memory, with_shares
 from hemibit.measure.timer import Call, Method
 
 _CHECKED_VALUES: Final = 1 << 22
@@ -78,8 +78,8 @@ class Bag(TableSuite[Row]):
         workloads = [Workload(shape, self.batch_size, self.bag_size) for shape in self.shapes]
         for workload in workloads:
             _check_workload(workload, self.bits, self.device, self.method.cold_bytes)
-        for workload in workloads:
-            self.progress(f"Timing bags from {workload.shape[0]}x{workload.shape[1]}")
+        for done, workload in with_shares(workloads):
+            self.progress(Step(f"Timing bags from {workload.shape[0]}x{workload.shape[1]}", done))
             dense = _random_table(workload, self.device)
             yield from (_measure(bits, workload, dense, self.method) for bits in self.bits)
 

@@ -16,7 +16,7 @@ from hemibit.bench.layers import Shape
 from hemibit.console.options import as_matrix_shape
 from hemibit.console.output import Column, figure, percent, print_table
 from hemibit.measure import timer
-from hemibit.measure.machine import require_memory
+from hemibit.measure.machine import Step, require_memory, with_shares
 
 _compress: Final = partial(sparse.compress, check=False)
 
@@ -44,8 +44,8 @@ class Compress(Suite[Row]):
     shapes = many(as_matrix_shape, "2048x8192,4096x8192,8192x8192", cpu="2048x2048", metavar="RxK,RxK")
 
     def run(self) -> Rows[Row]:
-        for shape in self.shapes:
-            self.progress(f"Timing the compressor at {shape[0]}x{shape[1]}")
+        for done, shape in with_shares(self.shapes):
+            self.progress(Step(f"Timing the compressor at {shape[0]}x{shape[1]}", done))
             yield _measure(_random_input(shape, self.device))
 
     def profile(self) -> str:

@@ -13,7 +13,7 @@ from hemibit.console.options import as_dtype, one_of
 from hemibit.console.output import Column, figure, print_table
 from hemibit.measure import decoding, shapes, timer
 from hemibit.measure.decoding import DecodeMode
-from hemibit.measure.machine import DTYPE_NAMES
+from hemibit.measure.machine import DTYPE_NAMES, Step, with_shares
 from hemibit.planning.plan import ORIGINAL
 from hemibit.quantize.convert import quantize_
 from hemibit.recipes import Recipe
@@ -56,9 +56,9 @@ class Decode(Suite[Row]):
 
     def run(self) -> Rows[Row]:
         mode, original_us = self.decode_mode, 0.0
-        for recipe in (None, *self.recipes):
+        for done, recipe in with_shares((None, *self.recipes)):
             name = ORIGINAL if recipe is None else recipe.name
-            self.progress(f"{name}: making {self.shape}")
+            self.progress(Step(f"{name}: making {self.shape}", done))
             model = self._build(recipe)
             mode = decoding.choose_mode(model, mode)
             self.progress(f"{name}: decoding ({mode})")

@@ -18,7 +18,7 @@ from hemibit.console.csv_file import write_csv
 from hemibit.console.options import Item, parse_list, parse_one
 from hemibit.console.output import note, print_json, print_text
 from hemibit.console.paths import check_outputs, printing_beside
-from hemibit.console.progress import progress_lines
+from hemibit.console.progress import progress_steps
 from hemibit.measure.machine import Environment, Progress, select_device
 
 Row = TypeVar("Row")
@@ -151,9 +151,7 @@ def add_suite(app: typer.Typer, kind: type[Suite[Any]]) -> None:
             raise typer.BadParameter("it times nothing, so it cannot fill --outfile", param_hint="--profile")
         check_outputs(outfile)
         target = select_device(device)
-        suite = kind(
-            target, progress_lines(), **{key: own[key].value(key, given[key], target) for key in own}
-        )
+        suite = kind(target, **{key: own[key].value(key, given[key], target) for key in own})
         if profile:
             _profile(name, suite, as_json)
         else:
@@ -187,7 +185,7 @@ def _profile(name: str, suite: Suite[Any], as_json: bool) -> None:
 
 def _run(name: str, suite: Suite[Any], as_json: bool, outfile: Path | None) -> None:
     rows: list[Any] = []
-    with closing(suite.run()) as results:
+    with progress_steps() as suite.progress, closing(suite.run()) as results:
         for row in results:
             rows.append(row)
             if outfile is not None and suite.worth_saving(rows) and not is_stream(outfile):

@@ -19,7 +19,7 @@ from hemibit.bench.layers import Shape, powers_of_two, tokens_option
 from hemibit.console.options import as_matrix_shape, one_of
 from hemibit.console.output import Column, figure, percent, ratio, verdict
 from hemibit.measure import timer
-from hemibit.measure.machine import Progress, require_memory
+from hemibit.measure.machine import Progress, Step, require_memory, with_shares
 from hemibit.nn.mlp import SquaredReLUMLP
 from hemibit.recipes import FP8, Recipe, SparseActivationFP8, SparseFP8
 
@@ -111,8 +111,8 @@ def _run_mode(
     quantized = _copies(operands, sum(operand.codes.nbytes for operand in operands), device)
     blocks = {name: _block_copies(layers, RECIPES[name](fast_accum=fast), device) for name in variants}
 
-    for m in tokens:
-        progress(f"Timing the block at {m} tokens, {accumulation}")
+    for done, m in with_shares(tokens):
+        progress(Step(f"Timing the block at {m} tokens, {accumulation}", done))
         x = torch.randn(m, sizes[0], dtype=torch.bfloat16, device=device)
         calls: dict[str, list[Callable[[], Tensor]]] = {
             BF16: [partial(_bf16_block, _squared_relu, x, *weights) for weights in dense]

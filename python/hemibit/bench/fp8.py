@@ -19,7 +19,7 @@ from hemibit.bench.layers import LLAMA_70B, Shape, recipes_option, shapes_option
 from hemibit.console.options import as_matrix_shape, one_of
 from hemibit.console.output import Column, figure, percent, print_table, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import require_memory
+from hemibit.measure.machine import Step, require_memory, with_shares
 from hemibit.measure.timer import Call
 
 ACCUMULATIONS: Final = {
@@ -144,13 +144,13 @@ class FP8(Suite[Row]):
         """Checks every combination on normal and on uniform [0, 1) data, and times it on the normal."""
         for shape in self.shapes:
             _require_memory(shape, max(self._gemm_tokens), self.device)
-        for n, k in self.shapes:
-            self.progress(f"Timing the GEMM alone at {n}x{k}")
+        for done, (n, k) in with_shares(self.shapes):
+            self.progress(Step(f"Timing the GEMM alone at {n}x{k}", done))
             yield from _run_shape(self.accumulations, (n, k), self._gemm_tokens, self.device)
 
     def _quantizer(self) -> Iterator[QuantizerRow]:
-        for m, k in self.quantizer_shapes:
-            self.progress(f"Timing the quantizer at {m}x{k}")
+        for done, (m, k) in with_shares(self.quantizer_shapes):
+            self.progress(Step(f"Timing the quantizer at {m}x{k}", done))
             yield _time_quantizer(_quantizer_input(m, k, self.device))
 
     def profile(self) -> str:

@@ -27,7 +27,7 @@ from hemibit.bench.layers import (
 from hemibit.console.options import as_dtype
 from hemibit.console.output import Column, figure, percent, print_table, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import DTYPE_NAMES
+from hemibit.measure.machine import DTYPE_NAMES, Step, with_shares
 from hemibit.measure.timer import Call, Timing
 
 
@@ -80,8 +80,8 @@ class FPx(Suite[Row]):
     def run(self) -> Rows[Row]:
         for shape in self.shapes:
             require_room(shape, max(self.tokens), len(self.recipes), self.device)
-        for (n, k), dtype in itertools.product(self.shapes, self.dtypes):
-            self.progress(f"Timing layers of {n}x{k} in {DTYPE_NAMES[dtype]}")
+        for done, ((n, k), dtype) in with_shares(itertools.product(self.shapes, self.dtypes)):
+            self.progress(Step(f"Timing layers of {n}x{k} in {DTYPE_NAMES[dtype]}", done))
             dense = random_layer(n, k, dtype, self.device)
             cases = checked_cases(dense, self.recipes, self.tokens)
             on_gpu = self.device.type == "cuda"

@@ -33,7 +33,7 @@ from hemibit.bench.layers import (
 from hemibit.console.options import as_count, one_of
 from hemibit.console.output import Column, figure, percent, print_table, print_text, ratio
 from hemibit.measure import shapes, timer
-from hemibit.measure.machine import DTYPE_NAMES
+from hemibit.measure.machine import DTYPE_NAMES, Step, with_shares
 from hemibit.measure.timer import Call, Timing
 from hemibit.nn.weight import QuantizedWeight
 from hemibit.recipes import Recipe
@@ -115,8 +115,8 @@ class Models(Suite[Row]):
     def run(self) -> Rows[Row]:
         for shape in self._layers:  # the graphs of all numbers of tokens are alive at once
             require_room(shape, sum(self.tokens), len(self.recipes), self.device)
-        for index, ((n, k), layers) in enumerate(self._layers.items(), 1):
-            self.progress(f"Timing layers of {n}x{k}, shape {index} of {len(self._layers)}")
+        for done, ((n, k), layers) in with_shares(self._layers.items()):
+            self.progress(Step(f"Timing layers of {n}x{k}", done))
             yield from _sweep(
                 random_layer(n, k, self._dtype, self.device), layers, self.recipes, sorted(self.tokens)
             )

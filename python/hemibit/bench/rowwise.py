@@ -29,7 +29,7 @@ from hemibit.console.options import as_dtype, as_matrix_shape, one_of
 from hemibit.console.output import Column, figure, print_table
 from hemibit.kernels import limit_kernels
 from hemibit.measure import timer
-from hemibit.measure.machine import DTYPE_NAMES, DTYPES, require_memory
+from hemibit.measure.machine import DTYPE_NAMES, DTYPES, Step, require_memory, with_shares
 from hemibit.measure.timer import Method
 
 Pair: TypeAlias = tuple[Function, Function]
@@ -165,8 +165,8 @@ class Rowwise(TableSuite[CodecRow]):
             cold = 2 * method.cold_bytes if device.type == "cuda" else 0
             require_memory(f"a table of {rows}x{width}", 40 * rows * (width + 4) + cold, device)
         results: list[CodecRow] = []
-        for dtype, shape in itertools.product(self.dtypes, self._shapes):
-            self.progress(f"Timing {shape[0]}x{shape[1]} in {DTYPE_NAMES[dtype]}")
+        for done, (dtype, shape) in with_shares(itertools.product(self.dtypes, self._shapes)):
+            self.progress(Step(f"Timing {shape[0]}x{shape[1]} in {DTYPE_NAMES[dtype]}", done))
             results += _measure(_random_tables(self.codecs, shape, dtype, device), self.directions, method)
         for row in results:  # counting launches can slow later ones, so it comes after all the timing
             yield (

@@ -19,7 +19,7 @@ from hemibit.bench.layers import Shape, powers_of_two, shapes_option, tokens_opt
 from hemibit.console.options import one_of
 from hemibit.console.output import Column, figure, percent, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import require_memory
+from hemibit.measure.machine import Step, require_memory, with_shares
 from hemibit.measure.timer import Call
 
 SparseOperand: TypeAlias = Literal["weights", "activations"]
@@ -111,8 +111,10 @@ class Sparse(Suite[Row]):
         self._operands = [operand for operand in OPERANDS if operand in self.operands]
 
     def run(self) -> Rows[Row]:
-        for mode, operand, shape in itertools.product(self._modes, self._operands, self.shapes):
-            self.progress(f"Timing sparse {operand} at {shape[0]}x{shape[1]}, {mode}")
+        for done, (mode, operand, shape) in with_shares(
+            itertools.product(self._modes, self._operands, self.shapes)
+        ):
+            self.progress(Step(f"Timing sparse {operand} at {shape[0]}x{shape[1]}, {mode}", done))
             for m in self.tokens:
                 yield _measure(_Case.random(operand, mode == "fast", shape, m, self.device))
 

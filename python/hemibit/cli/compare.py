@@ -89,7 +89,7 @@ def command(
     precision = None if dtype is None else parse_one("--dtype", dtype, as_dtype)
     target = select_device(device)
     content = bundled_text() if text is None else read_text(text)
-    models.prepare_transformers()
+    models.prepare_transformers(model)
 
     def run(source: sources.Source) -> Comparison:
         folders = [

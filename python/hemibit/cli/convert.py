@@ -56,7 +56,7 @@ def command(
     chosen = None if recipe is None else options.parse_recipe("--recipe", recipe)
     (chosen,) = models.with_pruning([chosen], prune)
     check_new_folder(out)
-    models.prepare_transformers()
+    models.prepare_transformers(model)
     from hemibit.integrations.transformers.folder import convert_folder
 
     progress_lines()(f"reading {model}")

@@ -53,7 +53,7 @@ def command(
     patterns = models.patterns_of(skip, only, converts=chosen is not None)
     precision = None if dtype is None else parse_one("--dtype", dtype, as_dtype)
     target = select_device(device)
-    models.prepare_transformers()
+    models.prepare_transformers(model)
     from hemibit.integrations.transformers.generation import generate
 
     progress_lines()(f"loading {model}")

@@ -109,7 +109,7 @@ def command(
     check_outputs(
         outfile, inputs=chain(filter(None, [text]), device_files(device), models.files_of(model, revision))
     )
-    models.prepare_transformers()
+    models.prepare_transformers(model)
 
     progress_lines()(f"loading {model}")
     source = sources.from_pretrained(Location(model, revision), precision, host)

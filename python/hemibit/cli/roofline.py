@@ -252,7 +252,7 @@ def _check_count(count: int) -> None:
 
 
 def _read_model(model: str, revision: str | None, patterns: Patterns) -> cases.Model:
-    models.prepare_transformers()
+    models.prepare_transformers(model)
     if model in shapes.SHAPES and revision is not None:
         raise typer.BadParameter(f"{model} is a shape, and only a model on the hub has revisions")
     config = shapes.shape_config(model) if model in shapes.SHAPES else Location(model, revision).config

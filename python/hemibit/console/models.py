@@ -1,5 +1,6 @@
 """What the commands that run a language model share."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,7 +9,9 @@ from typing import Annotated, Any, Final, TypeVar
 
 import typer
 
+from hemibit.checkpoint.files import CONFIG
 from hemibit.console.options import as_path
+from hemibit.integrations.transformers.config import read_settings
 from hemibit.measure.decoding import DecodeMode
 from hemibit.planning.plan import Plan
 from hemibit.quantize.patterns import Patterns
@@ -112,8 +115,13 @@ def _is_plan(path: Path) -> bool:
     return False
 
 
-def prepare_transformers() -> None:
-    """Checks that the optional dependency is there, and keeps its chatter out of the progress lines."""
+def prepare_transformers(model: str | None = None) -> None:
+    """Checks that the optional dependency is there, and keeps its chatter out of the progress lines.
+
+    Importing it takes seconds, so a `model` in a folder whose config is absurd is refused first.
+    """
+    if model is not None and os.path.isfile(path := as_path(model) / CONFIG):  # noqa: PTH113
+        read_settings(path, model)
     try:
         from transformers.utils import logging
     except ImportError as error:

@@ -26,7 +26,7 @@ def progress_lines() -> Progress:
 
 @contextmanager
 def progress_steps() -> Iterator[Progress]:
-    """Yields a function to tell of each step. A terminal shows a bar, with the time left where it is known.
+    """Yields a function to tell of each step. A terminal shows a bar, and after a `Step` the time left.
 
     The bar is drawn only when a step starts, because a thread that animated it would disturb the timings.
     """
@@ -44,12 +44,17 @@ def progress_steps() -> Iterator[Progress]:
         expand=True,
         redirect_stdout=False,
     ) as bar:
-        task, start = bar.add_task("", total=1, left=""), time.monotonic()
+        task, start, done = bar.add_task("", total=None, left=""), time.monotonic(), 0.0
 
         def show(step: str) -> None:
-            if isinstance(step, Step) and step.done > 0:
-                seconds = math.ceil((time.monotonic() - start) * (1 - step.done) / step.done)
-                bar.update(task, completed=step.done, left=f"{seconds // 60}:{seconds % 60:02} left")
+            nonlocal start, done
+            if isinstance(step, Step):
+                now, left = time.monotonic(), ""
+                start, done = now if step.done < done else start, step.done  # the work has another phase
+                if done > 0:
+                    minutes, seconds = divmod(math.ceil((now - start) * (1 - done) / done), 60)
+                    left = f"{minutes}:{seconds:02} left"
+                bar.update(task, total=1, completed=done, left=left)
             bar.update(task, description=printable(step), refresh=True)
 
         yield show

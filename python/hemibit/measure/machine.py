@@ -3,11 +3,11 @@
 import os
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Final, Self, TypeAlias
+from typing import Final, Self, TypeAlias, TypeVar
 
 import torch
 
@@ -16,6 +16,8 @@ from hemibit.kernels import cuda_build_version
 
 Progress: TypeAlias = Callable[[str], None]
 """Is called with a description of each step of long work, before the step starts."""
+
+Item = TypeVar("Item")
 
 DTYPES: Final = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 DTYPE_NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}
@@ -32,6 +34,12 @@ class Step(str):
         step = super().__new__(cls, text)
         step.done = done
         return step
+
+
+def with_shares(items: Iterable[Item]) -> Iterator[tuple[float, Item]]:
+    """Each item of a loop, with the share of the items that came before it."""
+    every = list(items)
+    return ((index / len(every), item) for index, item in enumerate(every))
 
 
 def part_of(progress: Progress, label: str, index: int, count: int) -> Progress:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hemibit._text import format_bytes
-from hemibit.measure.machine import DTYPE_NAMES, Progress
+from hemibit.measure.machine import DTYPE_NAMES, Progress, Step
 from hemibit.measure.quality import Evaluator
 from hemibit.measure.shapes import model_bytes
 from hemibit.measure.text import bundled_text
@@ -28,6 +28,8 @@ from hemibit.roofline.estimates import BF16, check_size, estimate
 DEFAULT_RECIPES: Final = ("fp8-a16", "fp8", "e2m3", "fp6", "fp6-a8", "e2m2", "e2m1")
 MAX_LAYERS: Final = 4096
 """hemibit::kMaxAssignedLayers."""
+_EXPECTED_MIXES: Final = 5
+"""For the time left: a guess at how many mixes of recipes the search will measure."""
 
 
 def plan(
@@ -66,7 +68,7 @@ def plan(
 
     with _evaluating(model):
         tell(f"{ORIGINAL}: reading {evaluator.predicted_tokens} tokens of text")
-        if math.isnan(evaluator.measure(model, tell).kl):
+        if math.isnan(evaluator.measure(model, lambda step: tell(f"{ORIGINAL}: {step}")).kl):
             raise ValueError("the model's own predictions are not finite; try bfloat16 or float32")
         estimated = sensitivities(model, layers, options, evaluator, tell)
         if not estimated:
@@ -121,7 +123,7 @@ class _Trials:
         progress: Progress,
     ) -> None:
         self._model, self._layers, self._options = model, layers, options
-        self._evaluator, self._progress = evaluator, progress
+        self._evaluator, self._progress, self._trials = evaluator, progress, 0
         self._other_bytes = _other_bytes(model, layers)
         costs: list[list[Cost]] = []
         for name, layer in layers.items():
@@ -156,7 +158,9 @@ class _Trials:
         if not (recipes := self.recipes(choice)):
             return 0.0
         label = next(iter(recipes.values())).name if len(set(choice)) == 1 else "a mix"
-        self._progress(f"{label}: measuring; estimated KL {self._search.total(choice).kl:.3g}")
+        self._trials += 1
+        done = self._trials / (max(self._trials, len(self._options) + _EXPECTED_MIXES) + 1)
+        self._progress(Step(f"{label}: measuring; estimated KL {self._search.total(choice).kl:.3g}", done))
         try:
             for name, recipe in recipes.items():
                 vars(self._layers[name])["forward"] = Linear.from_float(self._layers[name], recipe).forward

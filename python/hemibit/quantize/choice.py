@@ -14,7 +14,8 @@ from hemibit.nn.module import QuantizedModule
 from hemibit.nn.serialization import key_of
 from hemibit.planning.plan import Plan
 from hemibit.quantize.blocks import class_name, find_blocks
-from hemibit.quantize.patterns import NO_PATTERNS, Patterns, check_matches, has_wildcard, matches, singles_out
+from hemibit.quantize.patterns import NO_PATTERNS, Patterns, check_matches, matches, singles_out
+from hemibit.quantize.plan_keys import check_plan_applies, converts_nothing, keys_of_layers
 from hemibit.quantize.report import SkippedWeight
 from hemibit.quantize.roles import Role, find_roles
 from hemibit.quantize.ties import find_ties
@@ -61,7 +62,7 @@ def choose(
     names = [name for name, _ in model.named_modules()]
     for pattern in (*patterns.skip, *patterns.only):
         check_matches(pattern, [*names, *_other_weights(model)])
-    keys = _keys_of_layers(recipes, names) if isinstance(recipes, Plan) else {}
+    keys = keys_of_layers(recipes, names) if isinstance(recipes, Plan) else {}
     planned = {name for name, key in keys.items() if singles_out(key, name)}
     named = planned | {name for name in names if any(singles_out(each, name) for each in patterns.only)}
     roles = {} if isinstance(recipes, Plan) and keys.keys() <= named else find_roles(model)
@@ -83,61 +84,16 @@ def choose(
     if sparse := {n: r for n, r in chosen.items() if isinstance(r, SparseActivationFP8) and n not in planned}:
         _keep_to_blocks(model, sparse, chosen, skipped, named if filter_fn is None else sparse)
     if isinstance(recipes, Plan):
-        _check_plan_applies(recipes, keys, chosen, skipped, patterns)
+        check_plan_applies(recipes, keys, chosen, skipped, patterns)
     for pattern in patterns.only:
         if not any(matches(pattern, name) for name in chosen):
-            raise _converts_nothing(pattern, [each for each in skipped if matches(pattern, each.name)])
+            raise converts_nothing(pattern, [each for each in skipped if matches(pattern, each.name)])
     return chosen, skipped
 
 
 def _other_weights(model: nn.Module) -> list[str]:
     """The names under which a report lists parameters that are no layer's weight, such as stacked experts."""
     return [key for key, _ in model.named_parameters() if key.rpartition(".")[2] not in ("weight", "bias")]
-
-
-def _keys_of_layers(plan: Plan, names: Collection[str]) -> dict[str, str]:
-    """The plan's key for each module that it covers: its own name, or else the last pattern that matches."""
-    own = set(names).intersection(plan.layers)
-    keys: dict[str, str] = {}
-    if any(has_wildcard(key) for key in plan.layers if key not in own):
-        for key in plan.layers:
-            # An "original" that names a module covers the layers in it, as a pattern to skip does.
-            if has_wildcard(key) or key not in plan:
-                check_matches(key, names)
-                keys |= {name: key for name in names if matches(key, name)}
-    return keys | {name: name for name in own}
-
-
-def _check_plan_applies(
-    plan: Plan,
-    keys: Mapping[str, str],
-    chosen: Collection[str],
-    skipped: list[SkippedWeight],
-    patterns: Patterns,
-) -> None:
-    """Refuses a plan with a recipe that no layer gets, unless `patterns` are the cause."""
-    used = {key for name, key in keys.items() if name in chosen}
-    used |= {keys[each.name] for each in skipped if each.name in keys and patterns.objection(each.name)}
-    if not (unused := [key for key in plan if key not in used]):
-        return
-    key = unused[0]
-    affected = [each for each in skipped if keys.get(each.name) == key]
-    if has_wildcard(key) and key not in keys:
-        if not affected and (
-            later := [other for name, other in keys.items() if matches(key, name) and other != key]
-        ):
-            raise ValueError(f"the pattern {key!r} has no effect, because {later[0]!r} overrides it")
-        raise _converts_nothing(key, affected)
-    reason = affected[0].reason if affected else "the model has no such layer"
-    if not affected and any(each.name.startswith(f"{key}.") for each in skipped):
-        reason += f"; '{key}.*' chooses the layers in it"
-    more = f" (nor {len(unused) - 1} more of the layers named)" if len(unused) > 1 else ""
-    raise ValueError(f"cannot convert {key!r}: {reason}{more}")
-
-
-def _converts_nothing(pattern: str, matched: list[SkippedWeight]) -> ValueError:
-    why = f"; {matched[0].name!r} is left alone: {matched[0].reason}" if matched else ""
-    return ValueError(f"the pattern {pattern!r} matches no layer that can be converted{why}")
 
 
 def _walk(

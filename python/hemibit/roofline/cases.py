@@ -11,7 +11,7 @@ from hemibit.nn.linear import float_weight
 from hemibit.nn.serialization import outline
 from hemibit.quantize.choice import choose
 from hemibit.quantize.convert import model_bytes
-from hemibit.quantize.patterns import Patterns
+from hemibit.quantize.patterns import NO_PATTERNS, Patterns
 from hemibit.recipes import as_recipe
 from hemibit.roofline.estimates import BF16, Shape
 
@@ -53,7 +53,7 @@ def with_tokens(cases: Sequence[Case], tokens: Sequence[int]) -> list[Case]:
     return list(dict.fromkeys(every))
 
 
-def of_model(name: str, model: nn.Module, patterns: Patterns) -> Model:
+def of_model(name: str, model: nn.Module, patterns: Patterns = NO_PATTERNS) -> Model:
     names: dict[Shape, list[str]] = defaultdict(list)
     other_bytes = model_bytes(model)
     for layer in choose(model, "fp6", patterns=patterns)[0]:

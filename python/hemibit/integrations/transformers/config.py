@@ -16,7 +16,7 @@ from hemibit.checkpoint import files
 _MAX_MIB: Final = 100
 _REASON_LENGTH: Final = 300
 _MOST: Final = {
-    r"(\w+_)?(n|num)_(\w+_)?layers?|(en|de)coder_layers|(n|num)_blocks|depths?|layers_per_block": 1 << 10,
+    r"(\w+_)?(n|num)_(\w+_)?(?<!per_)layers?|(en|de)coder_layers|(n|num)_blocks|depths?": 1 << 10,
     r"(\w+_)?(n|num)_(\w+_)?experts": 1 << 16,
     r"num_labels": 1 << 22,
 }
@@ -30,9 +30,9 @@ _Field = tuple[str, ...]
 """The keys that lead to a value, such as ("text_config", "hidden_size")."""
 
 
-def read_config(path: Path, name: str) -> Any:
-    """The config in this file, if transformers can build a model from it. `name` is the model's."""
-    where = f"cannot load {name}: its {files.CONFIG}"
+def read_settings(path: Path, name: str) -> dict[str, Any]:
+    """The contents of the model `name`'s config.json, unless a count is absurd. It needs no transformers."""
+    where = _where(name)
     if path.stat().st_size > _MAX_MIB << 20:
         raise ValueError(f"{where} is over the limit of {_MAX_MIB} MiB")
     try:
@@ -43,6 +43,12 @@ def read_config(path: Path, name: str) -> Any:
     for field, value in _fields(settings):
         if expected := _expected_count(field[-1], value):
             raise ValueError(f"{where} has {_show(field, value)}; expected {expected}")
+    return settings
+
+
+def read_config(path: Path, name: str) -> Any:
+    """The config in this file, if transformers can build a model from it."""
+    settings, where = read_settings(path, name), _where(name)
     _check_type(settings, name, where)
     try:
         config = _build(settings, name)
@@ -83,6 +89,10 @@ def shortened(text: str) -> str:
 
 class _ForeignCodeError(ValueError):
     """The config asks for code that is not transformers' own."""
+
+
+def _where(name: str) -> str:
+    return f"cannot load {name}: its {files.CONFIG}"
 
 
 def _fields(settings: dict[str, Any], parent: _Field = ()) -> Iterator[tuple[_Field, Any]]:
@@ -167,5 +177,5 @@ def _reason(error: BaseException) -> str:
     while error.__cause__ is not None:  # a validator's own error only names the validator
         error = error.__cause__
     if isinstance(error, KeyError):
-        return f"transformers does not know, or misses, {shortened(str(error))}"
+        return f"transformers finds nothing named {shortened(str(error))}"
     return shortened(str(error).strip().partition("\n")[0] or type(error).__name__)

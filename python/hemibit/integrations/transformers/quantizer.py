@@ -71,7 +71,7 @@ class HemibitConfig(QuantizationConfigMixin):
         return (config, kwargs) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
-        recipe = self.recipe
+        recipe = resolve(self.recipe)
         if isinstance(recipe, Plan) and not self.patterns and not any(map(has_wildcard, recipe.layers)):
             return manifest.describe(recipe)
         recipes = recipe.values() if isinstance(recipe, Plan) else [recipe]
