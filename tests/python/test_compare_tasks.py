@@ -99,6 +99,7 @@ def test_a_vision_language_model_has_a_perplexity_and_a_distance(run, run_json, 
     _, converted = run_json(*command)["variants"]
     assert converted["quality"]["kl"] == 0 < converted["distance"]  # only the picture reaches those layers
     assert converted["decode_tokens_per_s"] > 0
+    assert run_json("generate", path, "a", "--max-new-tokens", 2, "--device", "cpu")["new_tokens"] > 0
     assert run_json("roofline", path, "--skip", "*vision*", "--tokens", 1)["rows"]
 
 

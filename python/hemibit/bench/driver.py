@@ -151,7 +151,8 @@ def add_suite(app: typer.Typer, kind: type[Suite[Any]]) -> None:
             raise typer.BadParameter("it times nothing, so it cannot fill --outfile", param_hint="--profile")
         check_outputs(outfile)
         target = select_device(device)
-        suite = kind(target, **{key: own[key].value(key, given[key], target) for key in own})
+        values: dict[str, Any] = {key: own[key].value(key, given[key], target) for key in own}
+        suite = kind(target, **values)
         if profile:
             _profile(name, suite, as_json)
         else:

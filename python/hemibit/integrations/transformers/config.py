@@ -48,10 +48,13 @@ def read_settings(path: Path, name: str) -> dict[str, Any]:
 
 def read_config(path: Path, name: str) -> Any:
     """The config in this file, if transformers can build a model from it."""
+    from transformers import AutoConfig
+
     settings, where = read_settings(path, name), _where(name)
     _check_type(settings, name, where)
     try:
-        config = _build(settings, name)
+        config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False, local_files_only=True)
+        _check_builds(config, name)
     except _ForeignCodeError:
         raise
     except Exception as error:  # a model's constructor fails in any way that Python can
@@ -125,16 +128,10 @@ def _check_type(settings: dict[str, Any], name: str, where: str) -> None:
     raise ValueError(f"{where} has {_show(('model_type',), kind)}, which this transformers does not know")
 
 
-def _build(settings: dict[str, Any], name: str) -> Any:
-    from transformers import CONFIG_MAPPING, PreTrainedConfig
-
+def _check_builds(config: Any, name: str) -> None:
+    _refuse_kernels(name, config)
     with warnings.catch_warnings(action="ignore"):
-        # transformers writes an infinite value as an object, since JSON has none.
-        decoded = PreTrainedConfig._decode_special_floats(copy.deepcopy(settings))
-        config = CONFIG_MAPPING[settings["model_type"]].from_dict(decoded)
-        _refuse_kernels(name, config)
         meta_model(copy.deepcopy(config))
-    return config
 
 
 def _refuse_kernels(name: str, config: Any) -> None:
@@ -158,12 +155,14 @@ def _culprits(settings: dict[str, Any], name: str, error: Exception) -> list[str
 
 
 def _builds_without(field: _Field, settings: dict[str, Any], name: str) -> bool:
+    from transformers import CONFIG_MAPPING
+
     part = others = copy.deepcopy(settings)
     for key in field[:-1]:
         part = part[key]
     del part[field[-1]]
     try:
-        _build(others, name)
+        _check_builds(CONFIG_MAPPING[settings["model_type"]].from_dict(others), name)
     except Exception:
         return False
     return True
