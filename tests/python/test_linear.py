@@ -176,7 +176,8 @@ def test_repeated_calls_are_bit_equal(backend, m):
 def test_memory_is_the_bits_and_the_scales(device, recipe):
     ebits, mbits = as_recipe(recipe).format[:2]
     layer = random_layer(256, 512, recipe, device, bias=False)
-    held = sum(t.untyped_storage().nbytes() for t in [*layer.parameters(), *layer.buffers()])
+    held = sum(t.untyped_storage().nbytes() for t in [*layer.weight.memory(), *layer.buffers()])
+    assert list(map(id, layer.parameters())) == [id(layer.weight)]
     assert held == 256 * 512 * (1 + ebits + mbits) // 8 + 256 * 4
 
 

@@ -9,9 +9,10 @@ import typer
 
 from hemibit._atomic import check_new_folder
 from hemibit._text import format_bytes
-from hemibit.compare import sources
 from hemibit.console import models, options
-from hemibit.console.output import print_json, print_text, progress_bar, progress_lines, write
+from hemibit.console.output import print_json, print_text, write
+from hemibit.console.progress import progress_bar, progress_lines
+from hemibit.integrations.transformers.hub import Location
 
 
 class Format(StrEnum):
@@ -21,7 +22,7 @@ class Format(StrEnum):
 
 def command(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to make.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", parser=options.as_path, help="The folder to make.")],
     recipe: Annotated[
         str | None,
         typer.Option(
@@ -31,9 +32,17 @@ def command(
         ),
     ] = None,
     prune: models.Prune = False,
+    skip: models.Skip = None,
+    only: models.Only = None,
+    revision: models.Revision = None,
     file_format: Annotated[
         Format,
-        typer.Option("--format", metavar="NAME", help="hemibit, or compressed-tensors for FP8_DYNAMIC."),
+        typer.Option(
+            "--format",
+            metavar="NAME",
+            case_sensitive=False,
+            help="hemibit, or compressed-tensors for FP8_DYNAMIC.",
+        ),
     ] = Format.HEMIBIT,
     requantize: Annotated[
         bool,
@@ -47,16 +56,24 @@ def command(
     chosen = None if recipe is None else options.parse_recipe("--recipe", recipe)
     (chosen,) = models.with_pruning([chosen], prune)
     check_new_folder(out)
-    models.prepare_transformers()
+    models.prepare_transformers(model)
     from hemibit.integrations.transformers.folder import convert_folder
 
     progress_lines()(f"reading {model}")
     progress = partial(progress_bar, "writing")
-    source = sources.download(model)
+    location = Location(model, revision)
+    config = location.config  # a mistake in it is refused before the download
+    source = location.download()
     exporting = file_format is Format.COMPRESSED_TENSORS
-    config = sources.any_config(str(source))
     report = convert_folder(
-        source, config, out, chosen, exporting=exporting, requantize=requantize, progress=progress
+        source,
+        config,
+        out,
+        chosen,
+        patterns=models.patterns_of(skip, only),
+        exporting=exporting,
+        requantize=requantize,
+        progress=progress,
     )
     size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     if as_json:
