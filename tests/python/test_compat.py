@@ -51,7 +51,9 @@ def quantizers(x, layout):
 
 
 def expected_of(case, code):
-    return case.get({0: "y_f32", 1: "y_f16", 5: "y_bf16"}[code], case["y_f32"].to(OUTPUTS[code]))
+    """FBGEMM's result, but for the infinities that it makes of finite values, which hemibit saturates."""
+    y = case.get({0: "y_f32", 1: "y_f16", 5: "y_bf16"}[code], case["y_f32"].to(OUTPUTS[code]))
+    return y.clamp(-torch.finfo(y.dtype).max, torch.finfo(y.dtype).max)
 
 
 @pytest.mark.parametrize("schema", SCHEMAS)
