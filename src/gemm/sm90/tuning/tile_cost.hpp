@@ -12,58 +12,58 @@ struct TileCosts {
   // One K block of each mainloop: issuing its instructions, the tensor cores' time, and the time that the
   // card's power limit demands, which is spread over all SMs.
   double decode_issue = 0.242;
-  double decode_issue_per_token = 0.00196;
+  double decode_issue_per_token = 0.00183;
   double decode_tensor_per_token = 0.0036;
-  double fp8_issue = 0.201;
-  double fp8_issue_per_token = 0.000675;
+  double fp8_issue = 0.215;
+  double fp8_issue_per_token = 0.000421;
   double fp8_tensor_per_token = 0.00194;
-  double fp8_power_per_token = 0.0022;
+  double fp8_power_per_token = 0.00122;
   double widen_issue = 0.285;
   double widen_issue_per_token = 0.00043;
   double widen_tensor_per_token = 0.00214;
-  double widen_power_per_token = 0.00194;
-  double sparse_issue = 0.163;
-  double sparse_issue_per_token = 0.000268;
+  double widen_power_per_token = 0.00129;
+  double sparse_issue = 0.168;
+  double sparse_issue_per_token = 0.000119;
   double sparse_power_per_token = 0.000733;
-  double sparse_promotion_per_token = 0.000277;
+  double sparse_promotion_per_token = 0.000185;
   double multicast_slowdown = 0.02;
 
   // Reading a megabyte, by the whole card and by one SM.
-  double memory = 0.27;
+  double memory = 0.252;
   double memory_of_one_sm = 8.13;
   double l2 = 0.0685;
-  double l2_of_one_sm = 6.45;
-  double swapped_l2 = 0.61;
-  double weights_read_again = 0.27;
-  double idle_sms = 0.227;
+  double l2_of_one_sm = 6.03;
+  double swapped_l2 = 0.226;
+  double weights_read_again = 0.52;
+  double idle_sms = 0.189;
   double misaligned_k = 0.0113;
   double misaligned_k_per_megabyte = 0.00621;
 
   // Starting, and storing tiles.
-  double multicast_start = 1.5;
+  double multicast_start = 2.25;
   double wide_widen_start = 0.42;
   double cta = 0.00198;
-  double cta_after_quantizer = 0.00195;
+  double cta_after_quantizer = 0.00541;
   double store_per_token = 0.0127;
-  double several_narrow_tiles = 0.121;
-  double next_narrowest_tile = 0.02;
+  double several_narrow_tiles = 0.181;
+  double next_narrowest_tile = 0.0832;
 
   // Adding up split tiles, through the workspace or in a cluster.
   double publish = 0.286;
-  double publish_per_token = 0.0069;
-  double publish_after_quantizer = 0.747;
-  double publish_after_quantizer_per_token = 0.0102;
-  double fence = 0.414;
+  double publish_per_token = 0.00828;
+  double publish_after_quantizer = 0.18;
+  double publish_after_quantizer_per_token = 0.0153;
+  double fence = 0.745;
   double peer = 0.0751;
-  double peer_per_token = 0.00459;
-  double second_work_tile = 0.29;
-  double second_work_tile_per_token = 0.0041;
-  double cluster = 0.0758;
-  double cluster_per_token = 0.00426;
-  double cluster_after_quantizer_per_token = 0.006;
+  double peer_per_token = 0.00589;
+  double second_work_tile = 0.129;
+  double second_work_tile_per_token = 0.00273;
+  double cluster = 0.136;
+  double cluster_per_token = 0.00511;
+  double cluster_after_quantizer_per_token = 0.00803;
 
   // Leaving the next GEMM no free SMs on which to start early.
-  double no_room = 0.249;
+  double no_room = 0.208;
 };
 
 double estimated_microseconds(const Problem& problem, int sm_count, const Choice& choice,
