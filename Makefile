@@ -23,7 +23,7 @@ WHEEL_BUILD := $(if $(filter $(WHEEL_CUDA)-all,$(DEV_CUDA)-$(CUDA_ARCHITECTURES)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 VLLM := build/vllm
 # The tests import vLLM in many processes, so Python must keep what it has compiled.
-VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(VLLM)/bin/python -m pytest --numprocesses 2
+VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(VLLM)/bin/python -m pytest --numprocesses 2 --dist loadfile
 QUICK_TESTS := fpx fp8 sparse rowwise rowwise_lookup linear module embedding checkpoint files layers
 # These tests run torch.compile or start another Python, which takes seconds.
 SLOW_TESTS := compile or environment or process or importing
@@ -46,7 +46,7 @@ test: build
 # The newest vLLM starts no engine on a CPU, so it runs only the tests that load models without one.
 test-vllm: build $(VLLM)/ready.stamp
 	$(VLLM_PYTEST) tests/vllm
-	PYTHONPATH=$(VLLM)/newest VLLM_TARGET_DEVICE=cpu $(VLLM_PYTEST) tests/vllm/test_loading.py tests/vllm/test_refusals.py
+	PYTHONPATH=$(VLLM)/newest VLLM_TARGET_DEVICE=cpu $(VLLM_PYTEST) tests/vllm --ignore tests/vllm/test_engine.py
 
 sanitize: .venv/test.stamp
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DHEMIBIT_CUDA=OFF -DHEMIBIT_TESTS=ON -DHEMIBIT_SANITIZE=ON

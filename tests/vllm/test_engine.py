@@ -37,6 +37,19 @@ def smol():
 
 
 @pytest.fixture(scope="module")
+def smol_fp6(smol, tmp_path_factory):
+    return converted(smol, tmp_path_factory.mktemp("smol") / "fp6", "fp6")
+
+
+@pytest.fixture(autouse=True)
+def _compile_only_on_request(request, monkeypatch):
+    """Even an eager engine compiles parts of its sampler, which takes longer than a test."""
+    if "compiled" not in request.node.name:
+        monkeypatch.setattr(torch._dynamo.config, "disable", True)
+        monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+
+
+@pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return checkpoints.dense(tmp_path_factory.mktemp("llama"))
 
@@ -52,10 +65,10 @@ def assert_agrees(results, reference, source):
     assert differences(results, in_transformers(source, dtype=torch.float32)).max() > 20 * ROUNDING
 
 
-def test_a_real_model_is_quantized_while_it_loads(smol):
+def test_a_real_model_is_quantized_while_it_loads(smol, smol_fp6):
     with engine(smol, **EAGER, quantization="hemibit") as llm:
         results = scores(llm, [AutoTokenizer.from_pretrained(smol).encode(TEXT)])
-    assert_agrees(results, quantized(smol, "fp6"), smol)
+    assert_agrees(results, in_transformers(smol_fp6, dtype=torch.float32), smol)
 
 
 def test_a_real_model_in_another_tools_format(smol, tmp_path):
@@ -67,8 +80,7 @@ def test_a_real_model_in_another_tools_format(smol, tmp_path):
     assert_agrees(results, reference, smol)
 
 
-def test_vllm_serve_answers_a_chat_from_a_converted_model_with_no_flag(smol, tmp_path):
-    folder = converted(smol, tmp_path / "smol-fp6", "fp6")
+def test_vllm_serve_answers_a_chat_from_a_converted_model_with_no_flag(smol_fp6):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = {"host": "127.0.0.1", "port": port, "dtype": "float32", "gpu_memory_utilization": 0.02, **SMALL}
@@ -82,7 +94,7 @@ def test_vllm_serve_answers_a_chat_from_a_converted_model_with_no_flag(smol, tmp
     )
     direct, answer = urllib.request.build_opener(urllib.request.ProxyHandler({})), None
     server = subprocess.Popen(
-        [Path(sys.executable).with_name("vllm"), "serve", folder, "--enforce-eager", *flags]
+        [Path(sys.executable).with_name("vllm"), "serve", smol_fp6, "--enforce-eager", *flags]
     )
     try:
         while answer is None:
@@ -96,7 +108,7 @@ def test_vllm_serve_answers_a_chat_from_a_converted_model_with_no_flag(smol, tmp
     (choice,) = answer["choices"]
     assert "Paris" in choice["message"]["content"]
     found = torch.tensor([each["logprob"] for each in choice["logprobs"]["content"]])
-    reference = in_transformers(folder, dtype=torch.float32)
+    reference = in_transformers(smol_fp6, dtype=torch.float32)
     expected = logprobs_of(reference, answer["prompt_token_ids"] + choice["token_ids"])[-len(found) :]
     torch.testing.assert_close(found, expected, rtol=0, atol=ROUNDING)
 

@@ -8,13 +8,16 @@ import checkpoints
 import loading
 import pytest
 import torch
+import vllm
 from checkpoints import MIXED, asking_for, converted, exported, in_transformers
 from loading import linear_layers, load, product, quantized_layers
 from safetensors.torch import load_file
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 import hemibit as hb
+from hemibit.integrations.vllm import OLDEST
 from hemibit.integrations.vllm.forms import Dense
 
 RECIPES = [
@@ -132,7 +135,9 @@ def test_sparse_activations_follow_the_models_squared_relu(tmp_path):
     assert_same_tensors(load(source, **asking_for("fp8-sparse-act")), model)
 
 
-def test_a_tied_head_routers_and_experts_stay_dense(tmp_path):
+def test_a_tied_head_routers_and_experts_stay_dense(tmp_path, monkeypatch):
+    # vLLM would repack the experts with an operator that is not built.
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", lambda *_: None)
     source = checkpoints.dense(tmp_path / "source", "qwen3_moe", tie_word_embeddings=True)
     model = load(source, quantization="hemibit")
     assert {name.rpartition(".")[2] for name in quantized_layers(model)} == {"qkv_proj", "o_proj"}
@@ -243,7 +248,10 @@ def test_a_model_can_be_freed(llama):
 def test_each_recipe_has_its_own_key_in_the_compile_cache(llama, tmp_path):
     def key(**options):
         # Workers get the configuration pickled.
-        return pickle.loads(pickle.dumps(loading.configure(llama, **options).model_config)).compute_hash()
+        config = pickle.loads(pickle.dumps(loading.configure(llama, **options).model_config))
+        return (
+            config.compute_hash() if vllm.__version_tuple__[:2] == OLDEST else str(config.compile_factors())
+        )
 
     def key_of_plan(recipe):
         hb.Plan({"model.layers.0.mlp.down_proj": recipe}).save(path := tmp_path / "plan.json")

@@ -8,8 +8,8 @@ import pytest
 import torch
 import vllm
 from checkpoints import asking_for, converted, edit_settings, edit_tensors, exported
-from loading import configure, load
-from vllm.model_executor.layers.linear import RowParallelLinear
+from loading import as_rank, configure, load
+from vllm.model_executor.layers.linear import RowParallelLinear, UnquantizedLinearMethod
 
 from hemibit.integrations.vllm import register
 
@@ -102,7 +102,7 @@ def test_a_shard_that_the_format_cannot_cut(tmp_path):
         ("fp8-sparse-act", "needs a squared ReLU.*; use fp8"),
         ({DOWN: "fp5"}, f"layer '{DOWN}': unknown recipe"),
         ({DOWN: "fp6", "model.layers.7.mlp.up_proj": "fp6"}, "name model.layers.7.mlp.up_proj; correct"),
-        ({"layers.0.mlp.up_proj": "fp6"}, "name layers.0.mlp.up_proj; correct the plan"),
+        ({"blocks.0.mlp.up_proj": "fp6"}, "name blocks.0.mlp.up_proj; correct the plan"),
     ],
 )
 def test_a_recipe_that_does_not_fit(llama, recipe, message):
@@ -158,14 +158,14 @@ def test_a_class_that_splits_its_weight_in_its_own_way(llama):
         def weight_loader(self, param, loaded_weight):
             super().weight_loader(param, loaded_weight.flip(0))
 
-    with mock.patch("vllm.model_executor.models.llama.RowParallelLinear", Own):
-        with pytest.raises(ValueError, match=f"layer '{DOWN}' is a Own, .*; leave it dense"):
-            load(llama, **asking_for({DOWN: "fp6"}))
-        mlp = load(llama, quantization="hemibit").model.layers[0].mlp
-    assert (hasattr(mlp.gate_up_proj, "weight_scale"), hasattr(mlp.down_proj, "weight_scale")) == (
-        True,
-        False,
-    )
+    def build(kind, recipe):
+        with as_rank(config := configure(llama, **asking_for(recipe))):
+            return kind(64, 64, quant_config=config.quant_config, prefix=DOWN)
+
+    with pytest.raises(ValueError, match=f"layer '{DOWN}' is a Own, .*; leave it dense"):
+        build(Own, {DOWN: "fp6"})
+    assert isinstance(build(Own, "fp6").quant_method, UnquantizedLinearMethod)
+    assert not isinstance(build(RowParallelLinear, "fp6").quant_method, UnquantizedLinearMethod)
 
 
 def test_options_of_the_engine_that_the_layers_cannot_honour(fp6, monkeypatch):
