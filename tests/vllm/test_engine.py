@@ -44,9 +44,10 @@ def smol_fp6(smol, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _compile_only_on_request(request, monkeypatch):
     """Even an eager engine compiles parts of its sampler, which takes longer than a test."""
-    if "compiled" not in request.node.name:
-        monkeypatch.setattr(torch._dynamo.config, "disable", True)
-        monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    is_eager = "compiled" not in request.node.name
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", str(int(is_eager)))  # for the processes that it starts
+    with torch._dynamo.config.patch(disable=is_eager):
+        yield
 
 
 @pytest.fixture(scope="module")
