@@ -132,13 +132,15 @@ def test_an_adapter_and_then_new_weights(llama, tmp_path):
         assert_agrees(scores(llm, [TOKENS]), quantized(second, MIXED), second)
 
 
-def test_a_plan_that_changes_does_not_meet_its_old_compiled_graph(llama, tmp_path):
-    """The two recipes have the same bytes and shapes, so a stale graph would run, and misread the codes."""
+def test_a_plan_that_changes_does_not_meet_its_old_compiled_graph(llama, tmp_path, monkeypatch):
+    """On a GPU a stale graph would run and misread the codes. A CPU compiles again, so count the entries."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     overrides = {"quantization_config_file": str(plan := tmp_path / "plan.json")}
-    for recipe in ("fp6", "e2m3", "fp6"):
+    for recipe in ("fp6", "e2m3"):
         hb.Plan(MIXED | {"model.layers.0.mlp.down_proj": recipe}).save(plan)
         with engine(llama, dtype="float32", quantization="hemibit", hf_overrides=overrides) as llm:
             assert_agrees(scores(llm, [TOKENS]), quantized(llama, plan), llama)
+    assert len(list(tmp_path.glob("torch_compile_cache/torch_aot_compile/*"))) == 2
 
 
 def test_the_benchmark_times_each_engine(capfd):
