@@ -1,5 +1,5 @@
-// The 2:4 codecs, one group or octet at a time. The CPU and the GPU only deal the pieces out, so they cannot
-// disagree.
+// The 2:4 codecs, one group or octet at a time. The CPU and the GPU run these same functors, so they write
+// the same bytes.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,7 @@
 #include <cuda_fp8.h>
 #endif
 
+#include "formats/general_codec.hpp"
 #include "formats/scaled_rows.hpp"
 #include "formats/sparse.hpp"
 #include "hemibit/sparse.hpp"
@@ -40,14 +41,15 @@ struct Group {
             count};
   }
 
-  /// A select, where an index would send the values to memory.
+  /// This uses selects, because indexing the array would move it from registers to local memory.
   [[nodiscard]] HEMIBIT_HD float at(std::uint32_t index) const {
     const float low = index == 0 ? values[0] : values[1];
     const float high = index == 2 ? values[2] : values[3];
     return index < 2 ? low : high;
   }
 
-  /// The nibble of the two largest values or magnitudes. NaN beats all, and padding loses to all.
+  /// The nibble of the two largest values or magnitudes. NaN counts as the largest, and padding as the
+  /// smallest.
   template <class T>
   [[nodiscard]] HEMIBIT_HD std::uint32_t choose(bool by_magnitude) const {
     // Widening a 16-bit float leaves free the two bits that a key needs.
@@ -103,36 +105,6 @@ struct DecompressGroup {
   }
 };
 
-/// From the first layer's unbiased float32 outputs to the block's hidden values, in whole groups.
-template <class T>
-struct ActivateGroup {
-  ConstMatrix sums;
-  const T* bias;  ///< or null
-  bool masks;
-  Matrix hidden;
-
-  HEMIBIT_HD void operator()(std::int64_t row, std::int64_t index) const {
-    const std::int64_t col = kGroupCols * index;
-    const Group group = Group::load<float>(sums, row, col);
-    std::uint32_t pairs[2] = {};
-    HEMIBIT_UNROLL
-    for (int i = 0; i < kGroupCols; ++i) {
-      const float value = group.values[i] + (bias != nullptr && i < group.count ? widen(bias[col + i]) : 0);
-      pairs[i / 2] |= std::uint32_t{narrow<BFloat16>(squared_relu(value)).bits} << (16 * (i % 2));
-    }
-    write_aligned(
-        static_cast<BFloat16*>(hidden.data) + (row * hidden.stride) + col,
-        masks ? HiddenGroup(pairs[0], pairs[1]).masked() : pairs[0] | (std::uint64_t{pairs[1]} << 32));
-  }
-};
-
-/// A weight in Layout::kCudaSparse is its values and then its metadata.
-HEMIBIT_HD Fp8Matrix sparse_view(const Weight& weight) {
-  const SparseGrid grid{weight.n, weight.k};
-  const std::uint8_t* meta = weight.codes == nullptr ? nullptr : weight.codes + grid.value_bytes();
-  return grid.view({4, 3, Family::kFp8}, weight.codes, meta, weight.scale);
-}
-
 /// An octet of a 2:4 weight in any layout but a CPU's. What lies outside the weight is empty.
 HEMIBIT_HD Octet weight_octet(const Weight& weight, std::int64_t row, std::int64_t index) {
   if (row >= weight.n || kOctetCols * index >= weight.k) return {};
@@ -142,7 +114,7 @@ HEMIBIT_HD Octet weight_octet(const Weight& weight, std::int64_t row, std::int64
   }
   if (weight.layout == Layout::kRows)
     return read_octet(weight.codes + (row * row_bytes(weight.format, weight.k)) + (kOctetBytes * index));
-  const Fp8Matrix view = sparse_view(weight);
+  const Fp8Matrix view = as_fp8(as_matrix(weight));
   return {read_aligned<std::uint32_t>(view.codes + (row * view.stride) + (4 * index)),
           defined_nibbles(view.meta[SparseGrid::meta_offset(view.meta_stride, row, index)]) & 0xFF};
 }
@@ -226,7 +198,7 @@ struct Sparsifier {
     HEMIBIT_UNROLL
     for (int first = 0; first < kOctetCols; first += kGroupCols) {
       const Group group = Group::load<T>(x, row, (kOctetCols * index) + first);
-      // A value that loses by its signed size cannot have the largest square after ReLU.
+      // Squared ReLU never decreases, so the largest result is always among the kept ones.
       if (options.squared_relu && !options.by_magnitude) {
         for (const float value : group.values) amax = larger(amax, magnitude_bits(value));
       } else {

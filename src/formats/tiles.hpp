@@ -1,7 +1,7 @@
 // The resident layout on a GPU: the weight cut into tensor-core fragments.
 //
-// A tile is 64 rows by 64 columns. Tiles lie in row-major order, so each band of 64 rows is one contiguous
-// stream. A tile belongs to 128 threads, and each thread's 32 codes fill `bits` words:
+// A tile is 64 rows by 64 columns. Tiles lie in row-major order, so each row block of 64 rows is one
+// contiguous stream. A tile belongs to 128 threads, and each thread's 32 codes fill `bits` words:
 //
 //   | words 0-3 of thread 0 | ... of thread 127 | words 4.. of thread 0 | ... of thread 127 |
 //
@@ -14,17 +14,20 @@
 #include <array>
 #include <cstdint>
 
-#include "formats/bits.hpp"
-#include "hemibit/format.hpp"
+#include "base/bits.hpp"
+#include "formats/format.hpp"
+#include "formats/instances.hpp"
 
 namespace hemibit {
 
-/// The formats with tuned GPU kernels; the build reads this line too. Each needs ebits <= 4.
-inline constexpr std::array<Format, 6> kTunedFormats{{{3, 2}, {2, 3}, {2, 2}, {3, 1}, {2, 1}, {4, 3}}};
+#define HEMIBIT_FORMAT(ebits, mbits) Format{ebits, mbits},
+inline constexpr std::array kTunedFormats{HEMIBIT_FOR_EACH_TUNED_FORMAT(HEMIBIT_FORMAT)};
+#undef HEMIBIT_FORMAT
 
-/// The family does not matter: it limits which codes are written, not how they are read.
+/// OCP e4m3 counts as e4m3, since it only writes fewer codes and reads them alike.
 constexpr bool is_tuned(Format format) {
-  return std::ranges::find(kTunedFormats, Format{format.ebits, format.mbits}) != kTunedFormats.end();
+  return is_row_scaled_minifloat(format) &&
+         std::ranges::find(kTunedFormats, Format{format.ebits, format.mbits}) != kTunedFormats.end();
 }
 
 inline constexpr int kTileRows = 64;
@@ -33,8 +36,8 @@ inline constexpr int kTileThreads = 128;
 inline constexpr int kThreadCodes = kTileRows * kTileCols / kTileThreads;
 inline constexpr int kThreadPairs = kThreadCodes / 2;
 
-/// A band has an even number of tiles, as pipeline stages take up to two.
-inline constexpr int kBandTileMultiple = 2;
+/// A K block is this many tiles along K. Rows are padded to whole K blocks.
+inline constexpr int kTilesPerKBlock = 2;
 
 HEMIBIT_HD constexpr int tile_words(int bits) { return bits * kTileThreads; }
 
@@ -58,20 +61,20 @@ HEMIBIT_HD constexpr int pair_col(int thread, int pair) { return (pair / 2 * 8) 
 /// The tiles that cover an [n, k] weight.
 struct TileGrid {
   int bits;
-  int bands;
-  int band_tiles;
+  int row_blocks;
+  int k_tiles;
 
   HEMIBIT_HD constexpr TileGrid(int code_bits, std::int64_t n, std::int64_t k)
       : bits(code_bits),
-        bands(static_cast<int>(ceil_div<std::int64_t>(n, kTileRows))),
-        band_tiles(round_up(static_cast<int>(ceil_div<std::int64_t>(k, kTileCols)), kBandTileMultiple)) {}
+        row_blocks(static_cast<int>(ceil_div<std::int64_t>(n, kTileRows))),
+        k_tiles(round_up(static_cast<int>(ceil_div<std::int64_t>(k, kTileCols)), kTilesPerKBlock)) {}
 
-  [[nodiscard]] HEMIBIT_HD constexpr std::int64_t tiles() const { return std::int64_t{bands} * band_tiles; }
+  [[nodiscard]] HEMIBIT_HD constexpr std::int64_t tiles() const { return std::int64_t{row_blocks} * k_tiles; }
   [[nodiscard]] HEMIBIT_HD constexpr std::int64_t bytes() const { return tiles() * tile_words(bits) * 4; }
 
   /// The first word of a tile.
-  [[nodiscard]] HEMIBIT_HD constexpr std::int64_t offset(int band, int tile) const {
-    return ((std::int64_t{band} * band_tiles) + tile) * tile_words(bits);
+  [[nodiscard]] HEMIBIT_HD constexpr std::int64_t offset(int row_block, int tile) const {
+    return ((std::int64_t{row_block} * k_tiles) + tile) * tile_words(bits);
   }
 };
 

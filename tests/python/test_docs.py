@@ -182,9 +182,9 @@ def test_a_build_command_names_what_exists(words):
         case ["cmake", "--build" | "--install", folder, *_]:
             assert any(other[0] == "cmake" and ["-B", folder] == other[3:5] for _, other in SHELL)
         case [program, *_] if program.startswith("build/"):
-            lists = [path for top in ("src", "examples") for path in (ROOT / top).rglob("CMakeLists.txt")]
+            lists = [path for top in ("tools", "examples") for path in (ROOT / top).rglob("CMakeLists.txt")]
             assert any(f"add_executable({program.rpartition('/')[2]} " in path.read_text() for path in lists)
-        case ["python", script, *_] | [script, *_] if script.startswith("scripts/"):
+        case ["python", script, *_] | [script, *_] if script.startswith(("scripts/", "tools/")):
             text = (ROOT / script).read_text()
             assert [word for word in words if word.startswith("--") and word not in text] == []
         case _:
@@ -243,7 +243,7 @@ def test_what_the_text_names_exists():
             functools.reduce(getattr, name[1:].split("."), hb)
         if span.startswith("hemibit "):
             command, rest = find_command(span.split()[1:])
-            assert not hasattr(command, "commands") or rest in ([], ["SUITE"]), span
+            assert not hasattr(command, "commands") or rest in ([], ["SUITE"], ["--version"]), span
             assert {word for word in rest if word.startswith("--")} <= flags_of(command) | {"--help"}, span
 
 

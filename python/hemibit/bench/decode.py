@@ -10,10 +10,10 @@ from hemibit.bench.driver import Rows, Suite, one, optional
 from hemibit.bench.layers import recipes_option
 from hemibit.console.models import DECODE_MODE_HELP, prepare_transformers
 from hemibit.console.options import as_dtype, one_of
-from hemibit.console.output import Column, figure, kernels_column, print_table
+from hemibit.console.output import Column, figure, print_table
 from hemibit.measure import decoding, shapes, timer
 from hemibit.measure.decoding import DecodeMode
-from hemibit.measure.machine import DTYPE_NAMES
+from hemibit.measure.machine import DTYPE_NAMES, Step, with_shares
 from hemibit.planning.plan import ORIGINAL
 from hemibit.quantize.convert import quantize_
 from hemibit.recipes import Recipe
@@ -56,9 +56,9 @@ class Decode(Suite[Row]):
 
     def run(self) -> Rows[Row]:
         mode, original_us = self.decode_mode, 0.0
-        for recipe in (None, *self.recipes):
+        for done, recipe in with_shares((None, *self.recipes)):
             name = ORIGINAL if recipe is None else recipe.name
-            self.progress(f"{name}: making {self.shape}")
+            self.progress(Step(f"{name}: making {self.shape}", done))
             model = self._build(recipe)
             mode = decoding.choose_mode(model, mode)
             self.progress(f"{name}: decoding ({mode})")
@@ -111,5 +111,5 @@ _COLUMNS: list[Column[Row]] = [
     Column("spread", lambda row: f"{row.step_spread:.0%}"),
     Column("tokens/s", lambda row: figure(row.tokens_per_s)),
     columns.SPEEDUP,
-    kernels_column("kernel", lambda row: row.kernel),
+    Column("kernel", lambda row: row.kernel, words=True),
 ]

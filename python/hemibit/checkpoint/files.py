@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, Final
 
+from hemibit.checkpoint.manifest import METHOD
 from hemibit.checkpoint.tensor_files import Header, StoredTensor, read_header
 
 CONFIG: Final = "config.json"
@@ -60,7 +61,7 @@ def read_index(index: Path) -> dict[str, str]:
     places = read_json(index).get("weight_map")
     if not places or not isinstance(places, dict) or not all(isinstance(v, str) for v in places.values()):
         raise ValueError(f"{index} must have a weight_map that gives the file of each tensor")
-    # A name is judged and not where it leads, because the files of Hugging Face's cache are all links.
+    # Only the name is checked and links are allowed, because every file in Hugging Face's cache is a link.
     for shard in map(PurePosixPath, set(places.values())):
         if shard.is_absolute() or ".." in shard.parts:
             raise ValueError(f"{index} points outside its folder, to {str(shard)!r}")
@@ -75,4 +76,7 @@ def _read_shards(index: Path) -> Header:
     for name, shard in places.items():
         if name not in merged.tensors:
             raise ValueError(f"{index.parent / shard} lacks {name}, which {index.name} places there")
+    described = read_json(index).get("metadata")
+    if isinstance(described, dict) and isinstance(manifest := described.get(METHOD), str) and manifest:
+        return Header(merged.tensors, merged.metadata | {METHOD: manifest})
     return merged

@@ -60,7 +60,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         layout |= keyed(name, outline(recipes[name], weight_shape(layer)))
     columns = {name: weight_shape(layer)[1] for name, layer in layers.items()}
     metadata = manifest.metadata(manifest.describe(recipes) | {"columns": columns})
-    with _atomic.new_file(Path(path)) as draft, tensor_files.writing(draft, layout, metadata) as out:
+    with (
+        _atomic.new_file(Path(path).expanduser()) as draft,
+        tensor_files.writing(draft, layout, metadata) as out,
+    ):
         for key, tensor in others.items():
             out.write(key, tensor)
         for name, layer in layers.items():
@@ -81,7 +84,7 @@ def load_(
     device, but those on the meta device go to `device`. `requantize` allows weights that a recipe cannot hold
     exactly, such as block-scaled FP8, to be rounded again. If anything is refused, the model is unchanged.
     """
-    checkpoint, recipes = match(model, open_checkpoint(Path(path)), requantize)
+    checkpoint, recipes = match(model, open_checkpoint(Path(path).expanduser()), requantize)
     check_device("a model", torch.empty(0, device=device).device)
 
     def entries(name: str) -> dict[str, Tensor]:
@@ -89,7 +92,7 @@ def load_(
         return checkpoint.layers[name].entries(shape, recipes[name])[0]
 
     for name in recipes:
-        entries(name)  # only its values can show some damage
+        entries(name)  # reads the values, to refuse damage that the headers do not show
     for stored in checkpoint.tensors.values():
         if isinstance(stored, Bitmasked):
             stored.read()
@@ -128,7 +131,7 @@ def match(
                     f"layer {name!r} takes {shape[1]} inputs, but the stored one takes {columns}"
                 )
             layer.check(shape, recipes[name], requantize)
-    except ValueError as error:
+    except (ValueError, AttributeError) as error:  # a pattern is no layer's name
         raise ValueError(f"cannot load {checkpoint.path}: {error}") from None
 
     replaced = {key_of(name, "weight") for name in layers}
@@ -163,7 +166,7 @@ def dense_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def tied_groups(state: Mapping[str, Tensor]) -> list[list[str]]:
-    """The keys, with those of one and the same tensor together. A checkpoint needs one of each group."""
+    """Groups the keys that name the same tensor. A checkpoint needs one key of each group."""
     groups: dict[int, list[str]] = {}
     for key, tensor in state.items():
         groups.setdefault(id(tensor), []).append(key)
@@ -191,7 +194,7 @@ def materialize_(model: nn.Module, device: torch.device | str) -> None:
 
 
 def _batches(tensors: Mapping[str, StoredTensor]) -> Iterator[dict[str, StoredTensor]]:
-    """Whole modules' tensors, a few at a time: each `load_state_dict` walks the model."""
+    """Batches whole modules' tensors, because each call of `load_state_dict` walks the whole model."""
     modules: dict[str, dict[str, StoredTensor]] = {}
     for key, stored in tensors.items():
         modules.setdefault(key.rpartition(".")[0], {})[key] = stored

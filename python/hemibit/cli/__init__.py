@@ -8,12 +8,15 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Annotated
 
 import torch
 import typer
 
+from hemibit._text import WIDTH
 from hemibit.cli import bench, compare, convert, generate, info, plan, roofline, table
-from hemibit.console.output import note
+from hemibit.console.output import note, write
 
 app = typer.Typer(
     help="Linear layers in fewer bits: see what a model gains and what it loses.",
@@ -21,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": WIDTH},
 )
 app.command("compare", epilog="Example: hemibit compare --shape llama-3-8b --recipes fp6")(compare.command)
 app.command("convert", epilog="Example: hemibit convert openai-community/gpt2 gpt2-fp6 --recipe fp6")(
@@ -37,6 +40,21 @@ app.command("plan", epilog="Example: hemibit plan openai-community/gpt2 --tokens
 )
 app.add_typer(bench.app, name="bench")
 app.command(epilog="Example: hemibit info --json")(info.info)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        write(f"hemibit {version('hemibit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
 
 
 def main(args: Sequence[str] | None = None) -> int:

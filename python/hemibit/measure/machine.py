@@ -3,11 +3,11 @@
 import os
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Final, TypeAlias
+from typing import Final, Self, TypeAlias, TypeVar
 
 import torch
 
@@ -17,9 +17,34 @@ from hemibit.kernels import cuda_build_version
 Progress: TypeAlias = Callable[[str], None]
 """Is called with a description of each step of long work, before the step starts."""
 
+Item = TypeVar("Item")
+
 DTYPES: Final = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 DTYPE_NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}
 OLDEST_GPU: Final = (8, 0)
+
+
+class Step(str):
+    """A step's description that also tells what share of the whole work is `done` before it."""
+
+    __slots__ = ("done",)
+    done: float
+
+    def __new__(cls, text: str, done: float) -> Self:
+        step = super().__new__(cls, text)
+        step.done = done
+        return step
+
+
+def with_shares(items: Iterable[Item]) -> Iterator[tuple[float, Item]]:
+    """Each item of a loop, with the share of the items that came before it."""
+    every = list(items)
+    return ((index / len(every), item) for index, item in enumerate(every))
+
+
+def part_of(progress: Progress, label: str, index: int, count: int) -> Progress:
+    """Tells of the steps within one of `count` equal parts of the work."""
+    return lambda step: progress(Step(f"{label}: {step}", (index + getattr(step, "done", 0)) / count))
 
 
 @dataclass(frozen=True)
@@ -72,9 +97,9 @@ def select_device(name: str | None) -> torch.device:
     """The named device, made current. By default the first GPU if hemibit can use it, or else the CPU."""
     if name is None:
         name = "cpu" if gpu_obstacle(0) else "cuda"
-    if name == "cpu":
+    if name.lower() == "cpu":
         return torch.device("cpu")
-    match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name)
+    match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name.lower())
     if match is None:
         raise ValueError(f"a device must be cpu, cuda or cuda:N, got {name!r}")
     index = int(match[1] or 0)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-import transformers
 from torch import Tensor
 
 from hemibit import _atomic
@@ -20,12 +19,14 @@ from hemibit.checkpoint.layer import StoredLayer, weight_shape
 from hemibit.checkpoint.reader import Checkpoint, open_checkpoint
 from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.integrations.transformers import export, other_files
+from hemibit.integrations.transformers.config import meta_model
 from hemibit.integrations.transformers.skeleton import Placement, Skeleton
 from hemibit.nn.linear import is_conv1d
 from hemibit.nn.serialization import Entries, key_of, keyed, outline, to_entries
 from hemibit.quantize.choice import Assignment
 from hemibit.quantize.convert import prepare_
 from hemibit.quantize.fusion import fuse_
+from hemibit.quantize.patterns import NO_PATTERNS, Patterns
 from hemibit.quantize.report import ConvertedLayer, Report, SkippedWeight
 from hemibit.quantize.roles import Role, find_roles
 from hemibit.recipes import FP8, FPx
@@ -54,6 +55,7 @@ def convert_folder(
     out: Path,
     recipe: AnyRecipe | Assignment | None = None,
     *,
+    patterns: Patterns = NO_PATTERNS,
     exporting: bool = False,
     requantize: bool = False,
     progress: ProgressBar = _no_progress,
@@ -66,7 +68,11 @@ def convert_folder(
     checkpoint = open_checkpoint(source)
     if recipe is None and not checkpoint.layers:
         recipe = FP8() if exporting else FPx(3, 2)
-    conversion = _Conversion(checkpoint, config, recipe, exporting, requantize, must_convert=True)
+    if recipe is None and patterns:
+        raise ValueError(
+            f"{source} is already quantized, so patterns need a recipe for the layers they choose"
+        )
+    conversion = _Conversion(checkpoint, config, recipe, patterns, exporting, requantize, must_convert=True)
     if dropped := _write(conversion, source, out, progress):
         names = some_of([str(path) for path in dropped], most=20)
         warnings.warn(f"not copied, as the converted model does not need them: {names}", stacklevel=2)
@@ -75,31 +81,35 @@ def convert_folder(
 
 def translate_folder(source: Path, config: Any, out: Path) -> None:
     """Writes another tool's checkpoint with every value as it is: in hemibit's format, or else dense."""
-    conversion = _Conversion(open_checkpoint(source), config, None, False, False, must_convert=False)
+    conversion = _Conversion(
+        open_checkpoint(source), config, None, NO_PATTERNS, False, False, must_convert=False
+    )
     _write(conversion, source, out, _no_progress)
 
 
 def _write(conversion: "_Conversion", source: Path, out: Path, progress: ProgressBar) -> list[Path]:
     """Returns the files of the source that were dropped."""
     shards: dict[Path, list[_Job]] = {}
-    for job in conversion.jobs():
+    for job in conversion.jobs:
         shards.setdefault(job.source, []).append(job)
     total = sum(_size(job) for jobs in shards.values() for job in jobs)
     copied, dropped = other_files.sort_files(source, conversion.source_files)
-    with _atomic.new_folder(out) as draft, progress(total) as advance:
+    with _atomic.new_folder(out, last=files.CONFIG) as draft, progress(total) as advance:
         _atomic.check_room(out, draft, total + sum((source / path).stat().st_size for path in copied))
         places: dict[str, str] = {}
+        metadata = conversion.metadata if len(shards) == 1 else manifest.for_shards(conversion.metadata)
         for number, jobs in enumerate(shards.values(), 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else files.WEIGHTS
             layout = {key: tensor for job in jobs for key, tensor in job.layout.items()}
             places |= dict.fromkeys(layout, name)
-            with tensor_files.writing(draft / name, layout, conversion.metadata) as writer:
+            with tensor_files.writing(draft / name, layout, metadata) as writer:
                 for job in jobs:
                     for key, chunk in job.produce():
                         writer.write(key, chunk)
                         advance(chunk.nbytes)
         if len(shards) > 1:
-            _write_json(draft / files.INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            _write_json(draft / files.INDEX, manifest.with_manifest(index, conversion.metadata))
         _copy_other_files(source, draft, copied)
         # The config comes last, so that not even the draft of a killed run looks like a model.
         _write_json(draft / files.CONFIG, _config_with(source, conversion.settings))
@@ -114,19 +124,20 @@ class _Conversion:
         checkpoint: Checkpoint,
         config: Any,
         recipe: AnyRecipe | Assignment | None,
+        patterns: Patterns,
         exporting: bool,
         requantize: bool,
         must_convert: bool,
     ) -> None:
         self._exporting = exporting
-        self._skeleton = Skeleton(_meta_model(config))
+        self._skeleton = Skeleton(meta_model(config))
         # Other tools do their own assembling, and expect the tensors of the source.
         self._checkpoint = checkpoint if exporting else self._skeleton.with_layers_assembled(checkpoint)
         self.source_files = {stored.path for stored in checkpoint.tensors.values()} | {
             part.path for each in checkpoint.layers.values() for part in each.parts.values()
         }
         self._placement = self._skeleton.place(self._checkpoint)
-        self._recipes, self._skipped = _assign(self._skeleton, self._placement, recipe, exporting)
+        self._recipes, self._skipped = _assign(self._skeleton, self._placement, recipe, patterns, exporting)
         if must_convert and not self._recipes:
             why = layer.main_reason(self._skipped)
             raise ValueError(f"no layer of {checkpoint.path} would be converted{why}")
@@ -146,8 +157,9 @@ class _Conversion:
             spare = sorted(self._placement.unused)
             self.settings = manifest.describe(self._recipes) | ({"spare": spare} if spare else {})
             self.metadata = manifest.metadata(self.settings)
+        self.jobs = self._jobs()
 
-    def jobs(self) -> list[_Job]:
+    def _jobs(self) -> list[_Job]:
         jobs = [self._quantizing(name, stored) for name, stored in self._sources.items()]
         return sorted([*jobs, *self._left_dense()], key=lambda job: job.source)
 
@@ -162,7 +174,10 @@ class _Conversion:
         converted = tuple(self._converted[name] for name in self._recipes)
         if not self._exporting:
             prepare_(self._skeleton.model, self._recipes)
-        return Report(converted, (*self._skipped, *unused), tuple(fuse_(self._skeleton.model)))
+        parts = (part for each in self._checkpoint.layers.values() for part in each.parts.values())
+        before = sum(stored.nbytes for stored in (*self._checkpoint.tensors.values(), *parts))
+        fused = tuple(fuse_(self._skeleton.model))
+        return Report(converted, (*self._skipped, *unused), fused, before, sum(map(_size, self.jobs)))
 
     def _left_dense(self) -> list[_Job]:
         names = {each.name: key for key, each in self._placement.tensors.items()}
@@ -243,26 +258,24 @@ class _Conversion:
         return dtype
 
 
-def _meta_model(config: Any) -> Any:
-    """The model that the checkpoint was saved from, without weights. Only transformers' own code is run."""
-    name = next(iter(config.architectures or ()), "")
-    kind = getattr(transformers, name, None) if isinstance(name, str) else None
-    with torch.device("meta"):
-        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-            return kind._from_config(config)
-        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-        return auto.from_config(config, trust_remote_code=False)
-
-
 def _assign(
-    skeleton: Skeleton, placement: Placement, recipe: AnyRecipe | Assignment | None, exporting: bool
+    skeleton: Skeleton,
+    placement: Placement,
+    recipe: AnyRecipe | Assignment | None,
+    patterns: Patterns,
+    exporting: bool,
 ) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
     """The recipe of each layer to convert. A quantized one keeps its own if it is given none."""
     by_default = exporting and not isinstance(recipe, Mapping)
-    left_dense = export.dense_in_vllm(skeleton.model) if by_default else {}
+    left_dense = export.dense_in_vllm(skeleton.model) if exporting else {}
+    if isinstance(recipe, Mapping):  # a layer that a plan names is converted anyway
+        left_dense = {
+            key: why for key, why in left_dense.items() if key.removesuffix(".weight") not in recipe
+        }
     assembled = dict.fromkeys(placement.assembled, "transformers assembles it from other tensors")
-    chosen, skipped = skeleton.choose({} if recipe is None else recipe, obstacles=left_dense | assembled)
+    chosen, skipped = skeleton.choose(
+        {} if recipe is None else recipe, obstacles=left_dense | assembled, patterns=patterns
+    )
     chosen = {n: r for n, r in chosen.items() if n in placement.layers or f"{n}.weight" in placement.tensors}
     kept = {name: stored.recipe for name, stored in placement.layers.items() if name not in chosen}
     skeleton.choose(kept)  # refuses a quantized weight that can be no layer of ours

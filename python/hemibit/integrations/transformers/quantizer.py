@@ -1,6 +1,8 @@
 """hemibit as a quantization method of transformers."""
 
 import copy
+import inspect
+import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,19 @@ from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
+from transformers.utils.hub import convert_file_size_to_int
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hemibit.checkpoint import manifest
+from hemibit._atomic import new_file
+from hemibit.checkpoint import files, manifest
 from hemibit.checkpoint.layer import checked_portable
 from hemibit.integrations.transformers.loading import Loading
 from hemibit.nn.serialization import entries_of, key_of, keyed, stored_parts, to_entries
 from hemibit.nn.tensor import QuantizedTensor
+from hemibit.planning.plan import Plan
 from hemibit.quantize.choice import Choice, Filter, resolve
 from hemibit.quantize.convert import dequantize_, recipes_of
+from hemibit.quantize.patterns import NO_PATTERNS, PatternList, Patterns, has_wildcard
 from hemibit.recipes import as_recipe
 from hemibit.table_recipes import as_any_recipe
 
@@ -30,29 +36,51 @@ class HemibitConfig(QuantizationConfigMixin):
     The arguments are those of `quantize_`. A loaded model's config has a recipe for each layer.
     """
 
-    def __init__(self, recipe: Choice = "fp6", filter_fn: Filter | None = None) -> None:
+    patterns = NO_PATTERNS
+
+    def __init__(
+        self,
+        recipe: Choice = "fp6",
+        filter_fn: Filter | None = None,
+        *,
+        skip: PatternList = None,
+        only: PatternList = None,
+    ) -> None:
         self.quant_method = manifest.METHOD  # type: ignore[assignment]
         self.recipe = resolve(recipe)
         self.filter_fn = filter_fn
+        self.patterns = Patterns.of(skip, only)
 
     @classmethod
     def from_dict(
         cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
-        if config_dict.keys() <= {"quant_method", "recipe", "prune"} and "recipe" in config_dict:
-            recipe = config_dict["recipe"]
+        if (
+            config_dict.keys() <= {"quant_method", "recipe", "prune", "skip", "only"}
+            and "recipe" in config_dict
+        ):
+            recipe, prune = config_dict["recipe"], config_dict.get("prune") is True
             # A config.json may be a stranger's, so what it says is never taken for the path of a plan.
-            named = as_any_recipe(recipe) if isinstance(recipe, str) else recipe
-            config = cls(as_recipe(recipe, prune=True) if config_dict.get("prune") is True else named)
+            if isinstance(recipe, Mapping):
+                recipe = Plan(recipe, prune=prune)
+            else:
+                recipe = as_recipe(recipe, prune=True) if prune else as_any_recipe(recipe)
+            config = cls(recipe, skip=config_dict.get("skip"), only=config_dict.get("only"))
         else:
             config = cls(manifest.recipes_in(config_dict, "the quantization_config"))
         return (config, kwargs) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
-        if isinstance(self.recipe, Mapping):
-            return manifest.describe(self.recipe)
-        prune = {"prune": True} if getattr(self.recipe, "prune", False) else {}
-        return {"quant_method": manifest.METHOD, "recipe": self.recipe.name, **prune}
+        recipe = resolve(self.recipe)
+        if isinstance(recipe, Plan) and not self.patterns and not any(map(has_wildcard, recipe.layers)):
+            return manifest.describe(recipe)
+        recipes = recipe.values() if isinstance(recipe, Plan) else [recipe]
+        return {
+            "quant_method": manifest.METHOD,
+            "recipe": recipe.layers if isinstance(recipe, Plan) else recipe.name,
+            **({"prune": True} if any(getattr(each, "prune", False) for each in recipes) else {}),
+            **{key: list(patterns) for key, patterns in vars(self.patterns).items() if patterns},
+        }
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
@@ -62,6 +90,7 @@ class HemibitConfig(QuantizationConfigMixin):
 class HemibitQuantizer(HfQuantizer):
     quantization_config: HemibitConfig
     state_to_save: dict[str, Tensor] | None = None
+    saves_shards = False
     # Only while from_pretrained runs. transformers asks the quantizer again when it loads an adapter.
     _loading: Loading | None = None
 
@@ -86,7 +115,8 @@ class HemibitQuantizer(HfQuantizer):
         if self._loading is not None and self.pre_quantized:
             self._loading.expect_codes(self.quantization_config.to_dict(), weight_conversions)
         elif self._loading is not None:
-            self._loading.expect_dense(self.quantization_config.recipe, self.quantization_config.filter_fn)
+            config = self.quantization_config
+            self._loading.expect_dense(config.recipe, config.filter_fn, config.patterns)
         return weight_conversions
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
@@ -118,7 +148,8 @@ class HemibitQuantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any, *_: object, **__: object) -> tuple[Any, dict[str, str]]:
-        return self.state_to_save, manifest.metadata(self.quantization_config.to_dict())
+        whole = manifest.metadata(self.quantization_config.to_dict())
+        return self.state_to_save, manifest.for_shards(whole) if self.saves_shards else whole
 
 
 def save_quantized(
@@ -146,7 +177,23 @@ def save_quantized(
         twin.hf_quantizer.state_to_save = None if state_dict is None else _checked_state(model, state_dict)
         # The manifest has the model's own names, and codes cannot be merged or split back as weights are.
         kwargs["save_original_format"] = False
-    return save_pretrained(twin, save_directory, is_main_process, state_dict, *args, **kwargs)
+    call = inspect.signature(save_pretrained).bind(
+        twin, save_directory, is_main_process, state_dict, *args, **kwargs
+    )
+    call.apply_defaults()
+    if twin.hf_quantizer is None:
+        return save_pretrained(*call.args, **call.kwargs)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    twin.hf_quantizer.saves_shards = size > convert_file_size_to_int(call.arguments["max_shard_size"])
+    result = save_pretrained(*call.args, **call.kwargs)
+    index = Path(save_directory, files.INDEX)
+    if model.should_save_on_this_rank(is_main_process) and index.exists() and not call.arguments["variant"]:
+        document = manifest.with_manifest(
+            files.read_json(index), manifest.metadata(manifest.describe(recipes))
+        )
+        with new_file(index) as draft:
+            draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    return result
 
 
 def _checked_state(model: Any, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
