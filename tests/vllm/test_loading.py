@@ -96,6 +96,24 @@ def test_merged_parts_may_differ_in_recipe_and_the_head_may_be_quantized(llama, 
     assert_same_tensors(load(llama, quantization="hemibit", hf_overrides=plan), model)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "narrowing"),
+    [
+        ({"*": "fp6", "*.mlp.*": "e2m3", "model.layers.1.mlp": "original", "*.1.*.k_proj": "fp8-a16"}, {}),
+        ({"model.layers.0.mlp.up_proj": "e2m1", "model.layers.*": "fp6", "lm_head": "e2m3"}, {}),
+        ("fp6", {"skip": ["*.k_proj", "model.layers.1.mlp"]}),
+        ("fp6", {"only": ["*.mlp", "lm_head"], "skip": "*.0.*.up_proj"}),
+    ],
+)
+def test_patterns_choose_the_layers_that_they_choose_in_transformers(llama, tmp_path, recipe, narrowing):
+    hb.quantize_(reference := in_transformers(llama), recipe, **narrowing)
+    assert_computes_as(load(llama, **asking_for(recipe, **narrowing)), reference)
+    if not narrowing:
+        hb.Plan(recipe).save(path := tmp_path / "plan.json")
+        plan = {"quantization_config_file": str(path)}
+        assert_computes_as(load(llama, quantization="hemibit", hf_overrides=plan), reference)
+
+
 # Four ranks are more than the key-value heads, which are then repeated.
 @pytest.mark.parametrize(("recipe", "ranks"), [(MIXED, 2), (MIXED, 4), ("fp8", 2), ("fp8-sparse", 2)])
 def test_ranks_get_the_codes_that_convert_gives(llama, tmp_path, recipe, ranks):

@@ -110,6 +110,12 @@ def test_a_recipe_that_does_not_fit(llama, recipe, message):
         load(llama, **asking_for(recipe))
 
 
+def test_a_pattern_that_matches_nothing(llama):
+    for options in (asking_for("fp6", skip="*.vision"), asking_for({"*": "fp6", "*.vision": "fp8"})):
+        with pytest.raises(ValueError, match=r"name \*.vision; correct the plan or the pattern"):
+            load(llama, **options)
+
+
 def test_a_recipe_for_a_quantized_checkpoint(llama, fp6, tmp_path):
     for folder in (fp6, exported(llama, tmp_path / "theirs")):
         with pytest.raises(ValueError, match=r"layer 'model.layers.0.*quantized already takes no recipe"):

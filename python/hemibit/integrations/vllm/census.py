@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 from typing import Final
 
 from hemibit._text import some_of
+from hemibit.integrations.vllm.selection import Selection
 from hemibit.recipes import Recipe
 
 _INDEX: Final = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -18,14 +18,14 @@ class Census:
     def add(self, name: str, recipe: Recipe | None) -> None:
         self._recipes[name] = recipe
 
-    def check_found(self, names: Iterable[str], is_whole_model: bool) -> None:
-        """Refuses names that no layer took. A stage of a pipeline can judge only the blocks that it has."""
+    def check(self, selection: Selection, is_whole_model: bool) -> None:
+        """Refuses names and patterns without effect. A stage of a pipeline can judge only its own blocks."""
         blocks = set(map(_block_of, self._recipes)) - {None}
-        lost = (name for name in names if self._recipes.get(name) is None)
-        if missed := [name for name in lost if is_whole_model or _block_of(name) in blocks]:
+        unused = selection.unused(self._recipes)
+        if missed := [name for name in unused if is_whole_model or _block_of(name) in blocks]:
             raise ValueError(
                 f"vLLM's model has no layer that can be quantized under the name {some_of(missed)}; "
-                "correct the plan, or leave the layer out of it"
+                "correct the plan or the pattern, or leave it out"
             )
 
     def __str__(self) -> str:

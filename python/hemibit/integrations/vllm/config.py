@@ -24,7 +24,7 @@ class HemibitConfig(QuantizationConfig):
         super().__init__()
         self.selection, self.census = select(settings), Census()
         self.has_tied_head = self.is_reported = False
-        identity = json.dumps([version("hemibit"), settings], sort_keys=True)
+        identity = json.dumps([version("hemibit"), settings])  # unsorted, as the order of patterns counts
         self._fingerprint = hashlib.sha256(identity.encode()).hexdigest()
 
     @classmethod
@@ -35,8 +35,7 @@ class HemibitConfig(QuantizationConfig):
     def from_config_file(cls, path: str) -> Self:
         """From a plan. vLLM takes its path only from `--hf-overrides`, never from a model's own files."""
         plan = Plan.load(path)
-        recipes = {name: recipe.name for name, recipe in plan.items()}
-        return cls({"quant_method": METHOD, "recipe": recipes, "prune": "prune" in plan.document()})
+        return cls({"quant_method": METHOD, "recipe": plan.layers, "prune": "prune" in plan.document()})
 
     @classmethod
     def override_quantization_method(

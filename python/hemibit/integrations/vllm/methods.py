@@ -53,13 +53,13 @@ def method_for(config: Config, layer: nn.Module, prefix: str) -> Any:
     if not (is_head or isinstance(layer, LinearBase)):
         return None
     names = layout.stored_names(prefix or ("lm_head" if is_head else ""), config.packed_modules_mapping)
-    if prefix in selection.named():
+    if selection.asks_for(prefix):
         names = [prefix]  # it is merged in the checkpoint too
     forms = {name: selection.form_of(name, is_head) for name in names}
-    if is_head and config.has_tied_head and names[0] not in selection.named():
+    if is_head and config.has_tied_head and not selection.asks_for(names[0]):
         forms = dict.fromkeys(names, Dense(None))
     if not layout.is_known(layer) and any(form.recipe for form in forms.values()):
-        if not selection.is_default_rule:
+        if selection.is_stored or any(map(selection.asks_for, names)):
             raise ValueError(
                 f"layer {prefix!r} is a {type(layer).__name__}, which splits its weight in a way that "
                 "hemibit does not know; leave it dense"
@@ -75,8 +75,7 @@ def method_for(config: Config, layer: nn.Module, prefix: str) -> Any:
 def _report(config: Config) -> None:
     """vLLM tells a method when its own layer is loaded, which is the first sign that the model is whole."""
     if not config.is_reported:
-        if not config.selection.is_stored:  # vLLM itself refuses stored codes that no layer takes
-            config.census.check_found(config.selection.named(), get_pp_group().world_size == 1)
+        config.census.check(config.selection, is_whole_model=get_pp_group().world_size == 1)
         logger.info("%s", config.census)
         config.is_reported = True
 

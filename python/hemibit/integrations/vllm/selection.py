@@ -10,10 +10,12 @@ from typing import Any, Final, TypeAlias
 from hemibit._text import some_of
 from hemibit.checkpoint import bitmask, foreign, manifest
 from hemibit.integrations.vllm.forms import Codes, Dense, ForeignFP8, Form
+from hemibit.planning.plan import Plan
 from hemibit.quantize.blocks import KNOWN_BLOCKS
+from hemibit.quantize.patterns import Patterns, has_wildcard, matches, singles_out
 from hemibit.quantize.roles import role_by_name
 from hemibit.recipes import FP8, FPx, Recipe, SparseActivationFP8, SparseFP8, as_recipe
-from hemibit.table_recipes import AnyRecipe, IntRows, as_any_recipe
+from hemibit.table_recipes import AnyRecipe, IntRows
 
 Rename: TypeAlias = Callable[[str], str | None]
 """From a layer's stored name to the engine's, or to None if the engine drops the layer."""
@@ -31,8 +33,6 @@ class Selection(ABC):
 
     is_stored: bool
     """Whether the checkpoint holds codes, and not dense weights."""
-    is_default_rule = False
-    """Whether no layer was asked for by name, so that one which cannot be quantized may stay dense."""
 
     def __init__(self) -> None:
         self._relu2_block: tuple[str, ...] = ()
@@ -61,17 +61,20 @@ class Selection(ABC):
             return replace(form, recipe=exact)
         return form
 
-    def named(self) -> Iterable[str]:
-        """The layers that were asked for by name, of which the model must have each."""
-        return ()
+    def asks_for(self, name: str) -> bool:
+        """Whether a layer is asked for by its own name, and not by a rule that covers it."""
+        return False
 
+    def unused(self, outcome: Mapping[str, Recipe | None]) -> list[str]:
+        """The names and patterns that had no effect, given what became of each layer.
+
+        A checkpoint has none to report, since vLLM itself refuses stored codes that no layer takes.
+        """
+        return []
+
+    @abstractmethod
     def check_experts(self, name: str) -> None:
         """Refuses a stack of experts unless it is to stay dense."""
-        if inside := [each for each in self.named() if each.startswith(f"{name}.")]:
-            raise ValueError(
-                f"hemibit cannot serve quantized experts, such as {some_of(inside)}; "
-                "convert the model with a plan that leaves them dense"
-            )
 
     @abstractmethod
     def rename(self, rename: Rename) -> None: ...
@@ -84,74 +87,124 @@ def select(settings: Mapping[str, Any]) -> Selection:
     if settings.get("quant_method") != manifest.METHOD:
         return _Foreign(settings)
     if "recipe" not in settings:
-        return _ByLayer(manifest.recipes_in(settings, _WHERE), is_stored=True)
-    if unknown := sorted(settings.keys() - {"quant_method", "recipe", "prune"}):
-        raise ValueError(f"beside a recipe, {_WHERE} takes only 'prune', got {some_of(unknown)}")
+        return _Own(manifest.recipes_in(settings, _WHERE))
+    if unknown := sorted(settings.keys() - {"quant_method", "recipe", "prune", "skip", "only"}):
+        raise ValueError(f"beside a recipe, {_WHERE} takes prune, skip and only, got {some_of(unknown)}")
     recipe, prune = settings["recipe"], settings.get("prune") is True
-    if not isinstance(recipe, Mapping):
-        return _OneRecipe(as_recipe(recipe, prune))
-    recipes = {}
-    for name, each in recipe.items():
-        try:
-            found = as_any_recipe(each)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{_WHERE}, layer {name!r}: {error}") from None
-        recipes[name] = found if isinstance(found, IntRows) else as_recipe(found, prune)
-    return _ByLayer(recipes, is_stored=False)
+    plan = Plan(recipe if isinstance(recipe, Mapping) else {"*": as_recipe(recipe, prune)}, prune=prune)
+    return _WhileLoading(plan, Patterns.of(settings.get("skip"), settings.get("only")))
 
 
-class _OneRecipe(Selection):
-    """A dense checkpoint, with the layers that `hb.quantize_` takes by default."""
+def _linear_recipes(recipes: Mapping[str, AnyRecipe]) -> dict[str, Recipe]:
+    linear = {name: each for name, each in recipes.items() if not isinstance(each, IntRows)}
+    if tables := [name for name in recipes if name not in linear]:
+        raise ValueError(
+            f"vLLM cannot serve a quantized embedding table, such as {some_of(tables)}; "
+            "convert the model with its tables left dense"
+        )
+    return linear
 
-    is_stored, is_default_rule = False, True
 
-    def __init__(self, recipe: Recipe) -> None:
+def _refuse_experts(stack: str, quantized: Iterable[str]) -> None:
+    if inside := [name for name in quantized if name.startswith(f"{stack}.")]:
+        raise ValueError(
+            f"hemibit cannot serve quantized experts, such as {some_of(inside)}; "
+            "convert the model with a plan that leaves them dense"
+        )
+
+
+class _WhileLoading(Selection):
+    """A dense checkpoint, with the layers that `hb.quantize_` takes for the same recipes and patterns."""
+
+    is_stored = False
+
+    def __init__(self, plan: Plan, patterns: Patterns) -> None:
         super().__init__()
-        self._recipe = recipe
+        recipes = _linear_recipes(plan)
+        self._recipes = {key: recipes.get(key) for key in plan.layers}
+        self._patterns = patterns
+        self._has_wildcards = any(map(has_wildcard, self._recipes))
 
     def set_model(self, config: Any) -> None:
         super().set_model(config)
-        if isinstance(self._recipe, SparseActivationFP8) and not self._relu2_block:
+        if isinstance(recipe := self._recipes.get("*"), SparseActivationFP8) and not self._relu2_block:
             raise ValueError(
-                f"{self._recipe.name} needs a squared ReLU, and a {config.model_type} model is not known to "
-                f"have one; use {self._recipe.dense.name}"
+                f"{recipe.name} needs a squared ReLU, and a {config.model_type} model is not known to "
+                f"have one; use {recipe.dense.name}"
             )
+
+    def asks_for(self, name: str) -> bool:
+        keys = (key for key in (self._key_of(name), *self._patterns.only) if key is not None)
+        return self._recipe_of(name) is not None and any(singles_out(key, name) for key in keys)
+
+    def unused(self, outcome: Mapping[str, Recipe | None]) -> list[str]:
+        used = {self._key_of(n) for n, recipe in outcome.items() if recipe or self._patterns.objection(n)}
+        dense = [key for key, recipe in self._recipes.items() if recipe is None and self._has_wildcards]
+        narrowing = (*dense, *self._patterns.skip, *self._patterns.only)
+        return [
+            *(key for key, recipe in self._recipes.items() if recipe and key not in used),
+            *(pattern for pattern in narrowing if not any(matches(pattern, name) for name in outcome)),
+        ]
+
+    def check_experts(self, name: str) -> None:
+        _refuse_experts(name, (key for key, recipe in self._recipes.items() if recipe))
 
     def rename(self, rename: Rename) -> None:
-        """The rule holds no names."""
+        def renamed(key: str) -> str | None:
+            return key if key.startswith("*") else rename(key)
+
+        self._recipes = {new: each for key, each in self._recipes.items() if (new := renamed(key))}
+        lists = self._patterns.skip, self._patterns.only
+        self._patterns = Patterns(*(tuple(renamed(key) or key for key in keys) for keys in lists))
 
     def _form_of(self, name: str, is_head: bool) -> Form:
+        recipe = self._recipe_of(name)
+        if self.asks_for(name):
+            return Dense(recipe)
         if is_head or not name or role_by_name(name):  # a layer without a name may be a router
             return Dense(None)
-        if isinstance(self._recipe, SparseActivationFP8):
-            up, _, down = self._relu2_block
-            by_leaf: dict[str, Recipe] = {up: self._recipe.dense, down: self._recipe}
-            return Dense(by_leaf.get(name.rpartition(".")[2]))
-        return Dense(self._recipe)
+        if not isinstance(recipe, SparseActivationFP8):
+            return Dense(recipe)
+        parent, _, leaf = name.rpartition(".")
+        up, _, down = self._relu2_block or ("", "", "")
+        if leaf == up and isinstance(self._recipe_of(f"{parent}.{down}"), SparseActivationFP8):
+            return Dense(recipe.dense)
+        return Dense(recipe if leaf == down else None)
+
+    def _recipe_of(self, name: str) -> Recipe | None:
+        key = self._key_of(name)
+        return None if key is None or self._patterns.objection(name) else self._recipes[key]
+
+    def _key_of(self, name: str) -> str | None:
+        """The layer's own name, or else the last pattern that matches. A module that stays dense is one."""
+        if name in self._recipes:
+            return name
+        if not self._has_wildcards:
+            return None
+        patterns = (key for key, recipe in reversed(self._recipes.items()) if has_wildcard(key) or not recipe)
+        return next((key for key in patterns if matches(key, name)), None)
 
 
-class _ByLayer(Selection):
-    """A hemibit checkpoint, or a dense one with a plan."""
+class _Own(Selection):
+    """A hemibit checkpoint."""
 
-    def __init__(self, recipes: Mapping[str, AnyRecipe], is_stored: bool) -> None:
+    is_stored = True
+
+    def __init__(self, recipes: Mapping[str, AnyRecipe]) -> None:
         super().__init__()
-        self.is_stored = is_stored
-        self._recipes = {name: each for name, each in recipes.items() if not isinstance(each, IntRows)}
-        if tables := [name for name in recipes if name not in self._recipes]:
-            raise ValueError(
-                f"vLLM cannot serve a quantized embedding table, such as {some_of(tables)}; "
-                "convert the model with its tables left dense"
-            )
+        self._recipes = _linear_recipes(recipes)
 
-    def named(self) -> Iterable[str]:
-        return self._recipes
+    def asks_for(self, name: str) -> bool:
+        return name in self._recipes
+
+    def check_experts(self, name: str) -> None:
+        _refuse_experts(name, self._recipes)
 
     def rename(self, rename: Rename) -> None:
         self._recipes = {new: each for name, each in self._recipes.items() if (new := rename(name))}
 
     def _form_of(self, name: str, is_head: bool) -> Form:
-        recipe = self._recipes.get(name)
-        return Codes(recipe) if self.is_stored and recipe is not None else Dense(recipe)
+        return Codes(self._recipes[name]) if name in self._recipes else Dense(None)
 
 
 class _Foreign(Selection):
