@@ -8,13 +8,16 @@ import checkpoints
 import loading
 import pytest
 import torch
+import vllm
 from checkpoints import MIXED, asking_for, converted, exported, in_transformers
 from loading import linear_layers, load, product, quantized_layers
 from safetensors.torch import load_file
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 import hemibit as hb
+from hemibit.integrations.vllm import OLDEST
 from hemibit.integrations.vllm.forms import Dense
 
 RECIPES = [
@@ -93,6 +96,24 @@ def test_merged_parts_may_differ_in_recipe_and_the_head_may_be_quantized(llama, 
     assert_same_tensors(load(llama, quantization="hemibit", hf_overrides=plan), model)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "narrowing"),
+    [
+        ({"*": "fp6", "*.mlp.*": "e2m3", "model.layers.1.mlp": "original", "*.1.*.k_proj": "fp8-a16"}, {}),
+        ({"model.layers.0.mlp.up_proj": "e2m1", "model.layers.*": "fp6", "lm_head": "e2m3"}, {}),
+        ("fp6", {"skip": ["*.k_proj", "model.layers.1.mlp"]}),
+        ("fp6", {"only": ["*.mlp", "lm_head"], "skip": "*.0.*.up_proj"}),
+    ],
+)
+def test_patterns_choose_the_layers_that_they_choose_in_transformers(llama, tmp_path, recipe, narrowing):
+    hb.quantize_(reference := in_transformers(llama), recipe, **narrowing)
+    assert_computes_as(load(llama, **asking_for(recipe, **narrowing)), reference)
+    if not narrowing:
+        hb.Plan(recipe).save(path := tmp_path / "plan.json")
+        plan = {"quantization_config_file": str(path)}
+        assert_computes_as(load(llama, quantization="hemibit", hf_overrides=plan), reference)
+
+
 # Four ranks are more than the key-value heads, which are then repeated.
 @pytest.mark.parametrize(("recipe", "ranks"), [(MIXED, 2), (MIXED, 4), ("fp8", 2), ("fp8-sparse", 2)])
 def test_ranks_get_the_codes_that_convert_gives(llama, tmp_path, recipe, ranks):
@@ -132,7 +153,9 @@ def test_sparse_activations_follow_the_models_squared_relu(tmp_path):
     assert_same_tensors(load(source, **asking_for("fp8-sparse-act")), model)
 
 
-def test_a_tied_head_routers_and_experts_stay_dense(tmp_path):
+def test_a_tied_head_routers_and_experts_stay_dense(tmp_path, monkeypatch):
+    # vLLM would repack the experts with an operator that is not built.
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", lambda *_: None)
     source = checkpoints.dense(tmp_path / "source", "qwen3_moe", tie_word_embeddings=True)
     model = load(source, quantization="hemibit")
     assert {name.rpartition(".")[2] for name in quantized_layers(model)} == {"qkv_proj", "o_proj"}
@@ -243,7 +266,10 @@ def test_a_model_can_be_freed(llama):
 def test_each_recipe_has_its_own_key_in_the_compile_cache(llama, tmp_path):
     def key(**options):
         # Workers get the configuration pickled.
-        return pickle.loads(pickle.dumps(loading.configure(llama, **options).model_config)).compute_hash()
+        config = pickle.loads(pickle.dumps(loading.configure(llama, **options).model_config))
+        return (
+            config.compute_hash() if vllm.__version_tuple__[:2] == OLDEST else str(config.compile_factors())
+        )
 
     def key_of_plan(recipe):
         hb.Plan({"model.layers.0.mlp.down_proj": recipe}).save(path := tmp_path / "plan.json")
