@@ -110,9 +110,9 @@ _COLUMNS: list[Column[Row]] = [
     columns.HEMIBIT,
     columns.SPREAD,
     columns.GB_PER_S,
-    Column("share\nof copy", lambda row: percent(row.share_of_copy)),
-    Column("eager\nhemibit", lambda row: figure(row.hemibit_wall_us)),
-    Column("eager\ncuSPARSELt", lambda row: figure(row.cusparselt_wall_us)),
-    Column("eager\ntorchao", lambda row: figure(row.torchao_wall_us)),
+    Column("share of copy", lambda row: percent(row.share_of_copy)),
+    Column("eager hemibit", lambda row: figure(row.hemibit_wall_us)),
+    Column("eager cuSPARSELt", lambda row: figure(row.cusparselt_wall_us)),
+    Column("eager torchao", lambda row: figure(row.torchao_wall_us)),
     columns.OK,
 ]

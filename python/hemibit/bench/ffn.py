@@ -231,9 +231,9 @@ _COLUMNS: list[Column[Row]] = [
     Column("variant", lambda row: row.variant, words=True),
     Column("time", lambda row: figure(row.us)),
     Column("spread", lambda row: percent(row.spread)),
-    Column("speed-\nup", lambda row: ratio(row.speedup)),
-    Column("over\nbf16", lambda row: ratio(row.speedup_over_bf16)),
-    Column("error vs\nbf16", lambda row: percent(row.error_against_bf16, 1)),
+    Column("speed-up", lambda row: ratio(row.speedup)),
+    Column("over bf16", lambda row: ratio(row.speedup_over_bf16)),
+    Column("error vs bf16", lambda row: percent(row.error_against_bf16, 1)),
     Column("ok", lambda row: "" if row.error is None else verdict(row.correct), words=True),
     Column("kernels", lambda row: row.kernel or "", words=True),
 ]
