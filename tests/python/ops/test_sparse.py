@@ -360,7 +360,7 @@ class TestLayers:
             assert same_bits(same(x), layer(x))
 
     def test_a_stored_layer_still_loads(self, device):
-        stored = load_file(Path(__file__).parent / "fixtures" / "sparse_state_v1.safetensors")
+        stored = load_file(Path(__file__).parents[1] / "fixtures" / "sparse_state_v1.safetensors")
         dense = stored.pop("dequantized")
         layer = hb.Linear(21, 5, device=device, recipe="fp8-sparse")
         layer.load_state_dict(stored)

@@ -17,7 +17,7 @@ from hemibit.nn.embedding import Embedding, EmbeddingBag
 from hemibit.quantize.convert import prepare_, recipes_of
 from hemibit.table_recipes import IntRows, as_any_recipe
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 RECIPES = ["int8-rows", "int4-rows", "int2-rows"]
 PREPACK = {"int8-rows": "byte", "int4-rows": "4bit", "int2-rows": "2bit"}
 

@@ -14,7 +14,7 @@ import hemibit as hb
 from hemibit.checkpoint.reader import open_checkpoint
 from hemibit.quantize.convert import recipes_of
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 BITMASK = FIXTURES / "bitmask"
 """Written by compressed-tensors 0.14, the last with sparsity, which also made decompressed.safetensors.
 

@@ -16,7 +16,7 @@ import hemibit as hb
 from hemibit.checkpoint.reader import open_checkpoint
 from hemibit.checkpoint.tensor_files import StoredTensor, read_header
 
-FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1.safetensors"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint_v1.safetensors"
 MIXED = {"1": "fp6", "3": "fp8", "4": "e4m3"}
 
 

@@ -19,7 +19,7 @@ from hemibit.roofline.devices import Figure
 from hemibit.roofline.estimates import Shape
 from hemibit.roofline.measure import FP8_GEMM, measure
 
-V1 = Path(__file__).parent / "fixtures" / "device_v1.toml"
+V1 = Path(__file__).parents[1] / "fixtures" / "device_v1.toml"
 ON_H100 = ("roofline", "--device", "h100", "--do_benchmarks", "False")
 TORCHAO_COLUMNS = (
     ",fwd_M,fwd_K,fwd_N,r_bf16_gemm_s,r_fp8_gemm_s,r_fp8_ovhd_s,r_fp8_gemm_and_ovhd_s,"

@@ -9,7 +9,7 @@ from torch import nn
 import hemibit as hb
 from hemibit.planning.plan import Plan
 
-V1 = Path(__file__).parent / "fixtures" / "plan_v1.json"
+V1 = Path(__file__).parents[1] / "fixtures" / "plan_v1.json"
 RECIPES = {"0": hb.FPx(3, 2), "2": hb.FP8(fast_accum=True)}
 
 

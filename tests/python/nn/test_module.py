@@ -15,7 +15,7 @@ from torch import nn
 
 import hemibit as hb
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def tokens(layer, m=3):

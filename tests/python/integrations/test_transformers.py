@@ -97,7 +97,7 @@ def test_a_plan_is_taken_by_its_path_but_not_from_a_config_file(dense, tmp_path,
 
 
 def test_version_1():
-    folder = Path(__file__).parent / "fixtures" / "folder_v1"
+    folder = Path(__file__).parents[1] / "fixtures" / "folder_v1"
     model = load(folder)
     assert set(recipes(model).values()) == {"fp6", "fp8-a16"}
     expected = torch.tensor(json.loads((folder / "logits.json").read_text()))
