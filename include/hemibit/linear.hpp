@@ -11,14 +11,14 @@
 namespace hemibit {
 
 struct LinearOptions {
-  /// Quantize x with a scale for each token, and multiply in FP8. kSparseFp8 weights need this. Other weights
-  /// with one scale a row allow it only if they are kFp8E4M3 or kFp6.
+  /// Quantize x with a scale for each token, and multiply in FP8. kSparseFp8 weights need this. Of the other
+  /// minifloats with only one scale a row, kFp8E4M3 and kFp6 allow it.
   bool fp8_activations = false;
   /// This matters only with FP8 activations.
   Accumulation accumulation = Accumulation::kAccurate;
   /// First apply squared ReLU to x and keep two in four, as `sparsify` does. For kFp8E4M3 weights.
   bool sparse_activations = false;
-  /// It may be kFp8E5M2 if the weights are kSparseFp8.
+  /// It may be kFp8E5M2 if the weights are kSparseFp8, and kBlockFp8Activations if they are kBlockFp8.
   Format activation_format = kFp8E4M3;
 };
 

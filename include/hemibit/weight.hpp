@@ -10,7 +10,8 @@ namespace hemibit {
 
 /// How the codes of an [n, k] matrix lie in memory. Only kRows is meant for storage: the resident layouts
 /// follow the kernels and may change between releases. A row of kSparseFp8 in kRows has five bytes for each
-/// eight columns: four codes, and the nibbles of their two groups.
+/// eight columns: four codes, and the nibbles of their two groups. In a format with Groups, a row's codes are
+/// followed by the scales of its groups, and then by their zero points, which are packed as codes are.
 enum class Layout : std::uint8_t {
   kBytes,          ///< a code a byte, row-major
   kRows,           ///< portable: each row is ceil(k * bits / 8) bytes, filled from the lowest bit up
@@ -24,8 +25,8 @@ enum class Layout : std::uint8_t {
 
 const char* name_of(Layout layout);
 
-/// A view of a quantized [n, k] matrix. Element (i, j) stands for decode(code(i, j)) times the scale of its
-/// block, which by default is its row.
+/// A view of a quantized [n, k] matrix. Element (i, j) stands for the value of its code, times the scale of
+/// its group if it has one, times the scale of its block, which by default is its row.
 struct Weight {
   Format format;
   Layout layout = Layout::kRows;
@@ -42,10 +43,10 @@ inline constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
 /// a format without fast kernels, that is kRows.
 Layout resident_layout(Format format, Device device, DType activations, bool fp8_activations = false);
 
-/// The size of an [n, k] matrix's codes, padding included.
+/// The size of an [n, k] matrix's codes, with their groups' scales and zero points, and with padding.
 std::int64_t packed_bytes(Format format, Layout layout, std::int64_t n, std::int64_t k);
 
-/// The number of scales of an [n, k] matrix.
+/// The number of float32 scales that lie apart from an [n, k] matrix's codes.
 std::int64_t scale_count(Format format, std::int64_t n, std::int64_t k);
 
 /// The error that quantizing made in one row.
@@ -55,13 +56,15 @@ struct RowError {
 };
 
 /// Quantizes `w` to the same bytes on every device. `layout` is kBytes or kRows.
-/// Scales are rounded to w's dtype. A block that holds NaN or infinity gets a NaN scale.
+/// Scales are rounded to w's dtype. A block that holds NaN or infinity gets a NaN scale. Where groups have
+/// scales, a row's scale is a power of two that brings those into their type's range.
 /// kSparseFp8 takes kRows only, and prunes `w`; `survey` tells whether that loses anything.
 void quantize(const Context& context, Format format, ConstMatrix w, Layout layout, std::uint8_t* codes,
               float* scale, RowError* errors = nullptr);
 
 /// Writes the codes of `from` in another layout. One side is kRows, and the other is resident on this device,
-/// which may be kRows too. kSparseFp8 also goes from dense codes in kBytes to kRows, as `compress` would.
+/// which may be kRows too. Codes without groups also go between kBytes and kRows. For kSparseFp8 that is
+/// one way only, from dense codes, as `compress` would.
 void repack(const Context& context, const Weight& from, Layout to, std::uint8_t* codes);
 
 /// The `first_row` of `dequantize` must be a multiple of this.

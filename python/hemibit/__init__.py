@@ -16,16 +16,20 @@ from hemibit.planning.plan import Plan
 from hemibit.planning.planner import plan
 from hemibit.quantize.convert import dequantize_, quantize_
 from hemibit.quantize.report import Report
-from hemibit.recipes import FP8, FPx, Recipe, SparseActivationFP8, SparseFP8
+from hemibit.recipes import FP8, MX, NVFP4, BlockFP8, FPx, Int, Recipe, SparseActivationFP8, SparseFP8
 from hemibit.table_recipes import IntRows
 
 __version__ = version("hemibit")
 
 __all__ = [
     "FP8",
+    "MX",
+    "NVFP4",
+    "BlockFP8",
     "Embedding",
     "EmbeddingBag",
     "FPx",
+    "Int",
     "IntRows",
     "Linear",
     "Plan",

@@ -2,20 +2,35 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import torch
 
-from hemibit.ops.formats import FAMILY_FP8, FAMILY_FP8_SPARSE, Format
+from hemibit.ops.formats import (
+    FAMILY_FP8,
+    FAMILY_FP8_SPARSE,
+    FAMILY_INT,
+    GROUP_STEP,
+    SCALE_E4M3,
+    SCALE_E8M0,
+    SCALE_FLOAT16,
+    SCALE_FLOAT32,
+    SCALE_NONE,
+    Format,
+)
 from hemibit.ops.native import (
     ACCUMULATE_ACCURATE,
     ACCUMULATE_FAST,
     ACCUMULATE_INVARIANT,
     ACTIVATIONS_E4M3,
+    ACTIVATIONS_E4M3_GROUPS,
     ACTIVATIONS_E5M2,
     ACTIVATIONS_SPARSE,
     ACTIVATIONS_UNTOUCHED,
 )
+
+_LARGEST_GROUP: Final = 2048
+_MX_ELEMENTS: Final = {4: Format(2, 1), 6: Format(2, 3), 8: Format(4, 3, FAMILY_FP8)}
 
 
 def fpx_format(ebits: int, mbits: int, min_bits: int = 2) -> Format:
@@ -60,8 +75,8 @@ class _Activations:
 
     @property
     def is_plain_fp8(self) -> bool:
-        """Whether weights are e4m3, and activations are only quantized to it."""
-        return not isinstance(self, FPx) and self._activations == ACTIVATIONS_E4M3
+        """Whether weights are e4m3 with a scale per row, and activations are only quantized to it."""
+        return isinstance(self, FP8 | SparseFP8) and self._activations == ACTIVATIONS_E4M3
 
     @property
     def _activations(self) -> int:
@@ -69,6 +84,9 @@ class _Activations:
 
     def _with_mode(self, name: str) -> str:
         return name + ("-fast" if self.fast_accum else "-invariant" if self.batch_invariant else "")
+
+    def _with_activations(self, name: str) -> str:
+        return self._with_mode(f"{name}-a8") if self.fp8_activations else name
 
 
 @dataclass(frozen=True)
@@ -90,9 +108,8 @@ class FPx(_Activations):
 
     @property
     def name(self) -> str:
-        if self.fp8_activations:
-            return self._with_mode("fp6-a8")
-        return "fp6" if (self.ebits, self.mbits) == (3, 2) else f"e{self.ebits}m{self.mbits}"
+        is_fp6 = (self.ebits, self.mbits) == (3, 2)
+        return self._with_activations("fp6" if is_fp6 else f"e{self.ebits}m{self.mbits}")
 
 
 @dataclass(frozen=True)
@@ -181,7 +198,104 @@ class SparseActivationFP8(_Sparse):
         return ACTIVATIONS_SPARSE
 
 
-Recipe: TypeAlias = FPx | FP8 | SparseFP8 | SparseActivationFP8
+@dataclass(frozen=True)
+class Int(_Activations):
+    """Integer weights of 2 to 8 bits, with a scale for each group of a row's columns, or for the row."""
+
+    bits: int
+    group_size: int | None = None
+    zero_points: bool = False
+    """Give each group the code that stands for zero, so that its range need not be symmetric."""
+    float32_scales: bool = field(default=False, kw_only=True)
+    """Keep the scales of groups in 32 bits and not in 16, as a float32 model's checkpoint may."""
+    scattered: bool = field(default=False, kw_only=True)
+    """A group's columns need not be neighbours, as after GPTQ's activation ordering."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self.bits) is not int or not 2 <= self.bits <= 8:
+            raise ValueError(f"integer weights need 2 to 8 bits, got {self.bits!r}")
+        size = self.group_size
+        if size is not None and (
+            type(size) is not int or size % GROUP_STEP or not 0 < size <= _LARGEST_GROUP
+        ):
+            raise ValueError(
+                f"a group's size must be a multiple of {GROUP_STEP} up to {_LARGEST_GROUP}, got {size!r}"
+            )
+        if size is None and (self.float32_scales or self.scattered):
+            raise ValueError("float32_scales and scattered need a group_size")
+
+    @property
+    def format(self) -> Format:
+        scale = SCALE_FLOAT32 if self.float32_scales else SCALE_FLOAT16 if self.group_size else SCALE_NONE
+        return Format(0, self.bits - 1, FAMILY_INT, 1, 0, self.group_size or 0, scale, bool(self.zero_points))
+
+    @property
+    def name(self) -> str:
+        suffixes = {
+            f"-g{self.group_size}": self.group_size,
+            "-zp": self.zero_points,
+            "-f32": self.float32_scales,
+            "-scattered": self.scattered,
+        }
+        return self._with_activations(f"int{self.bits}" + "".join(key for key, on in suffixes.items() if on))
+
+
+@dataclass(frozen=True)
+class MX(_Activations):
+    """OCP's MXFP4, MXFP6 (e2m3) or MXFP8 (e4m3): 32 columns share a scale that is a power of two."""
+
+    bits: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self.bits) is not int or self.bits not in _MX_ELEMENTS:
+            raise ValueError(f"MX weights need 4, 6 or 8 bits, got {self.bits!r}")
+
+    @property
+    def format(self) -> Format:
+        return _MX_ELEMENTS[self.bits]._replace(group_size=32, group_scale=SCALE_E8M0)
+
+    @property
+    def name(self) -> str:
+        return self._with_activations(f"mxfp{self.bits}")
+
+
+@dataclass(frozen=True)
+class NVFP4(_Activations):
+    """e2m1 weights with an e4m3 scale for each 16 columns."""
+
+    fp8_activations: bool = field(default=False, init=False, repr=False)
+
+    @property
+    def format(self) -> Format:
+        return Format(2, 1, group_size=16, group_scale=SCALE_E4M3)
+
+    @property
+    def name(self) -> str:
+        return "nvfp4"
+
+
+@dataclass(frozen=True)
+class BlockFP8(_Activations):
+    """e4m3 weights with a scale for each 128 x 128, and by default e4m3 activations with one for each 128."""
+
+    fp8_activations: bool = field(default=True, kw_only=True)
+
+    @property
+    def format(self) -> Format:
+        return Format(4, 3, FAMILY_FP8, scale_rows=128, scale_columns=128)
+
+    @property
+    def name(self) -> str:
+        return self._with_mode("fp8-block") if self.fp8_activations else "fp8-block-a16"
+
+    @property
+    def _activations(self) -> int:
+        return ACTIVATIONS_E4M3_GROUPS if self.fp8_activations else ACTIVATIONS_UNTOUCHED
+
+
+Recipe: TypeAlias = FPx | FP8 | SparseFP8 | SparseActivationFP8 | Int | MX | NVFP4 | BlockFP8
 
 _MODES: tuple[dict[str, Any], ...] = ({}, {"fast_accum": True}, {"batch_invariant": True})
 _RECIPES: tuple[Recipe, ...] = (
@@ -192,6 +306,14 @@ _RECIPES: tuple[Recipe, ...] = (
     *(SparseFP8(**mode) for mode in _MODES),
     *(SparseFP8(activation_dtype=torch.float8_e5m2, **mode) for mode in _MODES),
     *(SparseActivationFP8(**mode) for mode in _MODES),
+    *(MX(bits) for bits in _MX_ELEMENTS),
+    *(MX(bits, fp8_activations=True, **mode) for bits in _MX_ELEMENTS for mode in _MODES),
+    NVFP4(),
+    BlockFP8(fp8_activations=False),
+    *(BlockFP8(**mode) for mode in _MODES),
+)
+_INT_NAME: Final = re.compile(
+    r"int([0-9]{1,2})(?:-g([0-9]{1,5}))?(-zp)?(-f32)?(-scattered)?(?:(-a8)(-fast|-accurate|-invariant)?)?"
 )
 _NAMED = {recipe.name: recipe for recipe in _RECIPES} | {
     f"{recipe.name}-accurate": recipe
@@ -217,7 +339,24 @@ def _find(recipe: Recipe | str) -> Recipe:
         return _NAMED[recipe.lower()]
     if match := re.fullmatch(r"e([0-9]{1,2})m([0-9]{1,2})", recipe.lower()):
         return FPx(int(match[1]), int(match[2]))
+    if match := _INT_NAME.fullmatch(recipe.lower()):
+        bits, size, zero_points, float32, scattered, fp8, mode = match.groups()
+        return Int(
+            int(bits),
+            int(size) if size else None,
+            bool(zero_points),
+            float32_scales=bool(float32),
+            scattered=bool(scattered),
+            fp8_activations=bool(fp8),
+            fast_accum=mode == "-fast",
+            batch_invariant=mode == "-invariant",
+        )
     raise ValueError(
-        f"unknown recipe {recipe!r}; expected fp6, fp8-a16, fp8, fp6-a8, fp8-sparse, fp8-sparse-act, one of "
-        "their modes (-fast, -accurate, -invariant), or eXmY with 3 to 8 bits, such as e2m3"
+        f"unknown recipe {recipe!r}; expected fp6, fp8-a16, fp8, fp6-a8, fp8-sparse, fp8-sparse-act, "
+        "fp8-block, one of their modes (-fast, -accurate, -invariant), mxfp4, mxfp6, mxfp8, nvfp4, intB-gG "
+        "such as int4-g128, or eXmY with 3 to 8 bits, such as e2m3"
     )
+
+
+def is_scattered(recipe: object) -> bool:
+    return isinstance(recipe, Int) and recipe.scattered

@@ -37,6 +37,13 @@ inline constexpr float kLargestFinite<Float16> = 0x1.FFCp15F;
 template <>
 inline constexpr float kLargestFinite<BFloat16> = 0x1.FEp127F;
 
+template <class T>
+inline constexpr float kSmallestPositive = 0x1p-149F;
+template <>
+inline constexpr float kSmallestPositive<Float16> = 0x1p-24F;
+template <>
+inline constexpr float kSmallestPositive<BFloat16> = 0x1p-133F;
+
 /// Describes float16 as a minifloat whose top code is infinity, so that saturating is IEEE overflow.
 HEMIBIT_HD constexpr Minifloat float16_codec() { return {5, Float16::kMantissaBits, Float16::kBias, 0x7C00}; }
 

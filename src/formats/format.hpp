@@ -11,10 +11,20 @@ namespace hemibit {
 /// Whether the element is OCP FP8, whose top codes are not finite.
 HEMIBIT_HD constexpr bool is_ocp_fp8(Format format) { return format.element().family == Family::kFp8; }
 
-/// Whether the format can use the device-specific layouts and the fast kernels. Any other format stays in
-/// Layout::kRows, and runs on the general kernels, which read it through formats/general_codec.hpp.
+HEMIBIT_HD constexpr bool is_integer(Format format) { return format.family == Family::kInt; }
+
+HEMIBIT_HD constexpr bool has_groups(Format format) {
+  return format.groups.scale != GroupScale::kNone || format.groups.zero_points;
+}
+
+HEMIBIT_HD constexpr bool has_row_scales(Format format) {
+  return format.scaling.rows == 1 && format.scaling.cols == 0;
+}
+
+/// Whether the format can use a GPU's own layouts and fast kernels. Any other format stays in Layout::kRows
+/// there, and runs on the general kernels, which read it through formats/general_codec.hpp.
 HEMIBIT_HD constexpr bool is_row_scaled_minifloat(Format format) {
-  return (format.family == Family::kFpx || is_ocp_fp8(format)) && format.scaling == Scaling{};
+  return !is_integer(format) && !has_groups(format) && has_row_scales(format);
 }
 
 /// Whether the layout is private to one device's kernels.

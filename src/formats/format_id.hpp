@@ -8,17 +8,20 @@
 
 namespace hemibit {
 
-/// From the lowest bit up: a byte each of ebits, mbits and family, then 16 bits each of the rows and the
-/// columns that share a scale. The functions that take the result check whether it is a valid format.
+/// The fields lie in their order in Format, from the lowest bit up. The functions that take the result check
+/// whether it is a valid format.
 inline Format format_from_id(std::int64_t id) {
-  require(id >= 0 && id >> 56 == 0, "unknown format ", id);
-  const auto field = [id](int first, int bits) {
-    return static_cast<int>((id >> first) & ((1 << bits) - 1));
+  require(id >= 0 && id >> 61 == 0, "unknown format ", id);
+  const auto next = [&id](int bits) {
+    const auto field = static_cast<int>(id & ((1 << bits) - 1));
+    id >>= bits;
+    return field;
   };
-  return {.ebits = field(0, 8),
-          .mbits = field(8, 8),
-          .family = static_cast<Family>(field(16, 8)),
-          .scaling = {.rows = field(24, 16), .cols = field(40, 16)}};
+  return {.ebits = next(4),
+          .mbits = next(4),
+          .family = static_cast<Family>(next(4)),
+          .scaling = {.rows = next(14), .cols = next(14)},
+          .groups = {.size = next(16), .scale = static_cast<GroupScale>(next(4)), .zero_points = next(1) != 0}};
 }
 
 }  // namespace hemibit

@@ -1,5 +1,5 @@
 // Reading and writing any Format, one element at a time, on host or device. The general quantizer,
-// dequantizer and GEMM of both devices know a format only through this file.
+// dequantizer and GEMM of both devices know a format only through this file and group_writer.hpp.
 #pragma once
 
 #include <cstdint>
@@ -64,15 +64,22 @@ HEMIBIT_HD Fp8Matrix as_fp8(const QuantizedMatrix& matrix) {
 class GeneralReader {
  public:
   explicit GeneralReader(const QuantizedMatrix& matrix)
-      : matrix_(matrix), grid_(matrix.format, matrix.n, matrix.k) {}
+      : matrix_(matrix), grid_(matrix.format, matrix.n, matrix.k), groups_(matrix.format, matrix.k) {}
 
-  /// An element's exact value, before it is scaled.
-  [[nodiscard]] HEMIBIT_HD float element(std::int64_t row, std::int64_t col) const {
-    return codec_of(matrix_.format).decode_any(code(row, col));
-  }
+  /// An element's exact value, and the product of its scales.
+  struct Element {
+    float value;
+    float scale;
+  };
 
-  [[nodiscard]] HEMIBIT_HD float scale(std::int64_t row, std::int64_t col) const {
-    return matrix_.scale[grid_.index(row, col)];
+  [[nodiscard]] HEMIBIT_HD Element at(std::int64_t row, std::int64_t col) const {
+    const Format format = matrix_.format;
+    const float scale = matrix_.scale[grid_.index(row, col)];
+    if (!has_groups(format)) return {element_value(format, code(row, col), middle_code(format)), scale};
+    const std::uint8_t* const tail = matrix_.codes + (row * matrix_.stride) + row_bytes(format, matrix_.k);
+    const StoredGroup group = load_group(format, groups_, tail, groups_.index(col));
+    return {element_value(format, code(row, col), group.zero_point),
+            decode_group_scale(format.groups.scale, group.scale_bits) * scale};
   }
 
  private:
@@ -87,9 +94,11 @@ class GeneralReader {
 
   QuantizedMatrix matrix_;
   ScaleGrid grid_;
+  GroupGrid groups_;
 };
 
-/// Quantizes a matrix of T to a dense format in a row-major layout: first every scale, and then every row.
+/// Quantizes a matrix of T to dense minifloats without groups, in a row-major layout: first every scale, and
+/// then every row.
 template <class T>
 struct GeneralWriter {
   Format format;

@@ -12,13 +12,13 @@ namespace hemibit {
 namespace {
 
 void check_layer_format(Format format) {
-  require(format.bits() >= 3, "a layer's format needs 3 to 8 bits, got ", format.bits());
+  require(format.bits() >= 3 || is_integer(format), "a layer's format needs 3 to 8 bits, got ", format.bits());
   require(format.element() != kFp8E5M2, "a layer's FP8 weights must be e4m3, got e5m2");
 }
 
 bool can_hold(Layout layout, Format format) {
+  if (layout == Layout::kCpuPanels) return cpu::fits_panels(format);
   if (!is_row_scaled_minifloat(format)) return false;
-  if (layout == Layout::kCpuPanels) return true;
   if (format.is_sparse() || layout == Layout::kCudaSparse)
     return format.is_sparse() && layout == Layout::kCudaSparse;
   if (layout == Layout::kCudaRows) return format == kFp8E4M3;
@@ -52,7 +52,8 @@ const char* name_of(Layout layout) {
 Layout resident_layout(Format format, Device device, DType activations, bool fp8_activations) {
   check_format(format);
   check_layer_format(format);
-  if (!is_row_scaled_minifloat(format)) return Layout::kRows;
+  if (!is_row_scaled_minifloat(format))
+    return device == Device::kCpu && cpu::fits_panels(format) ? Layout::kCpuPanels : Layout::kRows;
   if (format.is_sparse()) {
     require(fp8_activations, "2:4 weights need FP8 activations");
     return device == Device::kCpu ? Layout::kCpuPanels : Layout::kCudaSparse;
@@ -86,6 +87,7 @@ std::int64_t scale_count(Format format, std::int64_t n, std::int64_t k) {
 void check_layout(Format format, Layout layout) {
   check_format(format);
   require(layout <= Layout::kCudaSparse, "unknown layout ", static_cast<int>(layout));
+  require(layout != Layout::kBytes || !has_groups(format), "the layout bytes has no room for groups");
   if (!is_device_specific(layout)) return;
   check_layer_format(format);
   if (!can_hold(layout, format)) {

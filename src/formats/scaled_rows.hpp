@@ -1,10 +1,11 @@
-// Rows of minifloat codes that share a scale: the arithmetic, and the two row-major layouts.
+// Rows of codes that share a scale: the arithmetic, and the row-major layouts.
 #pragma once
 
 #include <cstdint>
 
 #include "base/bits.hpp"
 #include "formats/dtypes.hpp"
+#include "formats/groups.hpp"
 #include "formats/minifloat.hpp"
 #include "formats/sparse.hpp"
 #include "hemibit/weight.hpp"
@@ -50,7 +51,7 @@ HEMIBIT_HD constexpr std::int64_t row_bytes(int width, std::int64_t k) {
   return ceil_div<std::int64_t>(k * width, 8);
 }
 
-/// A row in Layout::kRows.
+/// The codes of a row in Layout::kRows.
 HEMIBIT_HD constexpr std::int64_t row_bytes(Format format, std::int64_t k) {
   return row_bytes(stored_bits(format), format.is_sparse() ? round_up<std::int64_t>(k, kOctetCols) : k);
 }
@@ -61,7 +62,7 @@ HEMIBIT_HD constexpr std::int64_t aligned_row_bytes(std::int64_t k) { return rou
 /// The distance between rows in any row-major layout.
 HEMIBIT_HD constexpr std::int64_t row_pitch(Format format, Layout layout, std::int64_t k) {
   if (layout == Layout::kCudaRows) return aligned_row_bytes(k);
-  return layout == Layout::kBytes ? k : row_bytes(format, k);
+  return layout == Layout::kBytes ? k : row_bytes(format, k) + GroupGrid(format, k).bytes();
 }
 
 /// Eight codes fill `width` whole bytes, so that is the unit in which rows are written.
@@ -78,6 +79,25 @@ HEMIBIT_HD std::uint32_t load_code(const std::uint8_t* row, int width, std::int6
   std::uint32_t window = row[bit / 8];
   if (offset + width > 8) window |= static_cast<std::uint32_t>(row[(bit / 8) + 1]) << 8;
   return (window >> offset) & ((1U << width) - 1);
+}
+
+/// `tail` is the end of a row's codes in Layout::kRows.
+HEMIBIT_HD StoredGroup load_group(Format format, const GroupGrid& grid, const std::uint8_t* tail,
+                                  std::int64_t group) {
+  return {static_cast<std::uint32_t>(read_bytes(tail + (group * grid.scale_bytes), grid.scale_bytes)),
+          grid.zero_point_bits > 0 ? load_code(tail + grid.zero_points_offset(), grid.zero_point_bits, group)
+                                   : middle_code(format)};
+}
+
+/// A row's groups must be stored in order, because their zero points share bytes.
+HEMIBIT_HD void store_group(const GroupGrid& grid, std::uint8_t* tail, std::int64_t group, StoredGroup stored) {
+  write_bytes(tail + (group * grid.scale_bytes), grid.scale_bytes, stored.scale_bits);
+  if (grid.zero_point_bits == 0) return;
+  const std::int64_t bit = group * grid.zero_point_bits;
+  const int offset = static_cast<int>(bit % 8);
+  std::uint8_t* const byte = tail + grid.zero_points_offset() + (bit / 8);
+  write_bytes(byte, ceil_div(offset + grid.zero_point_bits, 8),
+              (offset > 0 ? *byte : 0) | (stored.zero_point << offset));
 }
 
 }  // namespace hemibit

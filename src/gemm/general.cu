@@ -9,6 +9,10 @@
 namespace hemibit {
 namespace {
 
+HEMIBIT_HD double exact(GeneralReader::Element element) {
+  return static_cast<double>(element.value) * element.scale;
+}
+
 /// X and Y are the types of a float input and of y.
 template <class X, class Y>
 struct ComputeOutput {
@@ -22,8 +26,8 @@ struct ComputeOutput {
     for (std::int64_t col = 0; col < gemm.w.k; ++col) {
       const double input = gemm.x.form == Input::Form::kFloats
                                ? widen(static_cast<const X*>(values.data)[(token * values.stride) + col])
-                               : static_cast<double>(x.element(token, col)) * x.scale(token, col);
-      acc += input * w.element(row, col) * w.scale(row, col);
+                               : exact(x.at(token, col));
+      acc += input * exact(w.at(row, col));
     }
     static_cast<Y*>(gemm.y.data)[(token * gemm.y.stride) + row] = narrow<Y>(static_cast<float>(acc));
   }

@@ -12,8 +12,10 @@ namespace {
 
 bool is_readable(const Context& /*context*/, const Gemm& gemm) { return is_row_major(gemm.w.layout); }
 
+/// The general GEMM gives each output one thread, so a GPU does better to dequantize even for one token.
 KernelPlan plan_general(const Context& context, const Gemm& gemm) {
-  return {.panel_rows = context.device == Device::kCuda ? cuda::advised_panel_rows(gemm) : 0};
+  if (context.device == Device::kCpu || gemm.x.form != Input::Form::kFloats) return {};
+  return {.panel_rows = cuda::panel_rows(gemm.w.n, gemm.w.k * size_of(gemm.x.values.dtype))};
 }
 
 void run_general(const Context& context, const Gemm& gemm, const KernelPlan& /*plan*/,

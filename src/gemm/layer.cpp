@@ -24,8 +24,9 @@ void check_layer(const Context& context, ConstMatrix x, const Weight& weight, Li
   require(!options.sparse_activations || (options.fp8_activations && weight.format == kFp8E4M3),
           "sparse activations need fp8_activations and a dense e4m3fn weight");
   require(options.activation_format == kFp8E4M3 ||
-              (options.activation_format == kFp8E5M2 && weight.format.is_sparse()),
-          "FP8 activations must be e4m3, or e5m2 beside a 2:4 weight");
+              (options.activation_format == kFp8E5M2 && weight.format.is_sparse()) ||
+              (options.activation_format == kBlockFp8Activations && weight.format == kBlockFp8),
+          "FP8 activations must be e4m3, or e5m2 beside a 2:4 weight, and have groups only beside block FP8");
   check_extents("a weight", weight.n, weight.k);
   check_extents("x", x.rows, x.cols);
   require(x.cols == weight.k, "x must have ", weight.k, " columns to meet a weight of [", weight.n, ", ",

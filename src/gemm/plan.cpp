@@ -43,17 +43,18 @@ void Plan::describe_quantized_input() {
   const bool compresses = gemm_.x.form == Input::Form::kSparsify && kernel_->wants_compressed_input(gemm_);
   if (compresses) x.format.sparsity = Sparsity::kTwoOfFour;
 
-  // On a GPU the quantizer pads rows with zeros, as the FP8 weight layouts do. Counting that padding as
+  // On a GPU the quantizer of whole tokens pads rows with zeros, as the FP8 weight layouts do. Counting that padding as
   // columns gives cuBLASLt a K that it takes.
   x.n = gemm_.m();
-  x.k = context_.device == Device::kCuda ? aligned_row_bytes(gemm_.w.k) : gemm_.w.k;
+  const bool is_padded = context_.device == Device::kCuda && is_row_scaled_minifloat(x.format);
+  x.k = is_padded ? aligned_row_bytes(gemm_.w.k) : gemm_.w.k;
   if (gemm_.w.layout == Layout::kCudaRows || gemm_.w.layout == Layout::kCudaSparse) gemm_.w.k = x.k;
 
   const SparseGrid grid{x.n, x.k};
   x.layout = x.format.is_sparse() ? Layout::kCudaSparse : Layout::kBytes;
   x.stride = x.format.is_sparse() ? grid.stride() : x.k;
   scales_offset_ = round_up(x.n * x.stride, kWorkspaceAlignment);
-  meta_offset_ = scales_offset_ + round_up(x.n * size_of(DType::kFloat32), kWorkspaceAlignment);
+  meta_offset_ = scales_offset_ + round_up(ScaleGrid(x.format, x.n, x.k).count() * size_of(DType::kFloat32), kWorkspaceAlignment);
   outputs_offset_ = meta_offset_ + (compresses ? grid.meta_bytes() : 0);
 }
 
@@ -68,6 +69,8 @@ void Plan::quantize_input(std::byte* workspace) {
     std::uint8_t* const meta = x.format.is_sparse() ? codes + meta_offset_ : nullptr;
     x.meta = meta;
     HEMIBIT_DISPATCH(sparsify, context_, values, {}, codes, meta, scales);
+  } else if (!is_row_scaled_minifloat(x.format)) {
+    general_quantize(context_, x.format, values, Layout::kBytes, codes, scales, nullptr);
   } else if (context_.device == Device::kCpu) {
     cpu::quantize(context_, x.format, values, Layout::kBytes, codes, scales, nullptr);
   } else {

@@ -12,7 +12,7 @@ namespace hemibit {
 // These take any dense format in a row-major layout, on either device.
 decltype(quantize) general_quantize;
 decltype(dequantize) general_dequantize;
-void copy_codes(const Context& context, const Weight& from, std::uint8_t* codes);
+decltype(repack) general_repack;
 
 namespace cpu {
 
@@ -30,6 +30,10 @@ void survey(const Context& context, const Fp8Matrix& dense, RowSurvey* rows);
 
 /// `repack` from Layout::kRows, with rows that are `stride` bytes apart.
 void rows_to_panels(const Context& context, const Weight& from, std::int64_t stride, std::uint8_t* codes);
+
+// These move the scales and zero points of groups, which lie after all codes in Layout::kCpuPanels.
+void groups_to_panels(const Context& context, const Weight& rows, std::uint8_t* panels);
+void groups_to_rows(const Context& context, const Weight& panels, std::uint8_t* rows);
 
 /// `sparsify` of one row, to dense codes in whole octets, with the dropped values zeroed. Returns the scale.
 float sparsify_to_dense(ConstMatrix x, std::int64_t row, std::uint8_t* codes);

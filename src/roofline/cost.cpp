@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/bits.hpp"
+#include "formats/groups.hpp"
 #include "formats/sparse.hpp"
 #include "formats/tiles.hpp"
 #include "gemm/layer.hpp"
@@ -37,6 +38,11 @@ int weight_bits(const Recipe& recipe) {
   return recipe.weights ? recipe.weights->bits() : 16;
 }
 
+double weight_bytes(const Recipe& recipe, Shape s) {
+  const std::int64_t groups = recipe.weights ? GroupGrid(*recipe.weights, s.k).bytes() : 0;
+  return (real(s.n * s.k) * weight_bits(recipe) / 8) + real(s.n * groups);
+}
+
 int activation_bits(const Recipe& recipe) {
   if (recipe.sparse == Sparse::kActivations) return kSparseBits;
   return recipe.fp8_activations ? 8 : 16;
@@ -52,7 +58,7 @@ Estimate traffic(const Card& card, const Recipe& recipe, Shape s, double share) 
   const double bytes_per_us = card.memory_tb_s * 1e6 * share;
   const double x_bytes = real(s.m * s.k) * activation_bits(recipe) / 8;
   Estimate parts;
-  parts.bytes = (real(s.n * s.k) * weight_bits(recipe) / 8) + x_bytes + (2 * real(s.m * s.n));
+  parts.bytes = weight_bytes(recipe, s) + x_bytes + (2 * real(s.m * s.n));
   parts.memory = parts.bytes / bytes_per_us;
   if (recipe.fp8_activations)
     parts.quantizing = card.quantize_us + (((2 * real(s.m * s.k)) + x_bytes) / bytes_per_us);
@@ -163,8 +169,9 @@ Estimate in_microseconds(const Card& card, const Recipe& recipe, Shape shape) {
 void check_recipe(const Recipe& recipe) {
   check_accumulation(recipe.accumulation);
   if (recipe.weights) check_format(*recipe.weights);
-  require(!recipe.fp8_activations || recipe.weights == kFp8E4M3 || recipe.weights == kFp6,
-          "FP8 activations need e4m3fn or e3m2 weights");
+  require(!recipe.fp8_activations || recipe.weights == kFp8E4M3 || recipe.weights == kFp6 ||
+              (recipe.weights && !is_row_scaled_minifloat(*recipe.weights)),
+          "FP8 activations need e4m3fn or e3m2 weights, integers, or scales for groups or blocks");
   require(recipe.fp8_activations || recipe.accumulation == Accumulation::kAccurate,
           "only FP8 products have a choice of accumulation");
   require(recipe.sparse <= Sparse::kActivations, "unknown sparse operand");
@@ -191,7 +198,8 @@ Estimate estimate(const Card& card, const Recipe& recipe, Shape shape) {
 }
 
 const char* formulas() {
-  return R"(For y[M,N] = x[M,K] W[N,K]^T, with w bytes a weight and a bytes an activation (5/8 in 2:4 form):
+  return R"(For y[M,N] = x[M,K] W[N,K]^T, with w bytes a weight (its group's share too) and a bytes an activation
+(5/8 in 2:4 form):
 
   time          = quantizing + launch + overlap(memory, throttled(compute))
   memory        = (w N K + a M K + 2 M N) / bandwidth

@@ -93,11 +93,12 @@ Accumulation accumulation_of(std::int64_t accumulation) {
 }
 
 LinearOptions options_of(std::int64_t activations, std::int64_t accumulation) {
-  if (activations < 0 || activations > 3) throw Error("unknown activations " + std::to_string(activations));
+  if (activations < 0 || activations > 4) throw Error("unknown activations " + std::to_string(activations));
+  const Format e4m3 = activations == 4 ? kBlockFp8Activations : kFp8E4M3;
   return {.fp8_activations = activations != 0,
           .accumulation = accumulation_of(accumulation),
           .sparse_activations = activations == 3,
-          .activation_format = activations == 2 ? kFp8E5M2 : kFp8E4M3};
+          .activation_format = activations == 2 ? kFp8E5M2 : e4m3};
 }
 
 DType dtype_of(const char* name, ScalarType type) {

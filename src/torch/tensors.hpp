@@ -58,7 +58,7 @@ std::uint8_t small_integer(const char* name, std::int64_t value);
 
 Layout layout_of(std::int64_t layout);
 Accumulation accumulation_of(std::int64_t accumulation);
-/// `activations` is 0 for untouched, 1 for e4m3, 2 for e5m2 and 3 for sparse e4m3.
+/// `activations` is 0 for untouched, 1 for e4m3, 2 for e5m2, 3 for sparse e4m3 and 4 for e4m3 in groups.
 LinearOptions options_of(std::int64_t activations, std::int64_t accumulation);
 DType dtype_of(const char* name, ScalarType type);
 

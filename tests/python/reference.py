@@ -8,6 +8,19 @@ HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [*HALVES, torch.float32]
 TUNED = ["e3m2", "e2m3", "e2m2", "e3m1", "e2m1", "fp8-a16"]
 ALL_RECIPES = [f"e{e}m{bits - 1 - e}" for bits in range(3, 9) for e in range(1, bits)] + ["fp8-a16"]
+GROUPED = [
+    *(
+        "int4-g128",
+        "int4-g32-zp",
+        "int2-g16-zp",
+        "int3-g48-zp",
+        "int8-g64",
+        "int8",
+        "int5-zp",
+        "int4-g64-f32",
+    ),
+    *("mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8-block-a16"),
+]
 MEAN_ERROR = {torch.float16: 1e-3, torch.bfloat16: 1e-2, torch.float32: 1e-5}
 
 
@@ -59,3 +72,10 @@ def assert_product(y, x, layer):
     terms = (x.double().square() @ w.square().T).sqrt()
     per_term = 6 * half_ulp + 2**-22 * x.shape[-1] ** 0.5
     assert (error <= half_ulp * expected.abs() + per_term * terms + 2**-24).all()
+
+
+def uneven_weight(n, k, dtype=torch.float32):
+    """Its magnitudes vary along both sides, and two rows have one sign, so that a wrong scale shows."""
+    w = torch.randn(n, k) * 2.0 ** ((torch.arange(n)[:, None] // 3 + torch.arange(k) // 11) % 5 - 8)
+    w[:1], w[1:2] = w[:1].abs(), -w[1:2].abs()
+    return w.to(dtype)

@@ -20,16 +20,18 @@ from hemibit.bench.driver import Rows, Suite, many, one
 from hemibit.bench.layers import recipes_option
 from hemibit.bench.peers import describe
 from hemibit.bench.workers import started
-from hemibit.checkpoint import foreign, manifest
+from hemibit.checkpoint import manifest
+from hemibit.checkpoint.foreign import compressed_tensors, export
 from hemibit.console.options import one_of, whole_number
 from hemibit.console.output import Column, figure, percent, print_table, print_text, ratio
 from hemibit.measure import shapes
 from hemibit.planning.plan import ORIGINAL
+from hemibit.recipes import FP8
 
 _PROMPT_TOKENS: Final = 64
 _LEAD_STEPS: Final = 8
 _INT4: Final = {
-    "quant_method": foreign.COMPRESSED_TENSORS,
+    "quant_method": compressed_tensors.METHOD,
     "format": "pack-quantized",
     "ignore": ["lm_head"],
     "config_groups": {
@@ -40,7 +42,7 @@ _INT4: Final = {
     },
 }
 _BASELINES: Final = {
-    "fp8-cutlass": foreign.fp8_dynamic_settings(True, ["lm_head"]),
+    "fp8-cutlass": export.settings(FP8(), ["lm_head"]),
     "int4-machete": _INT4,
     "int4-marlin": _INT4,
     "int4-humming": _INT4,

@@ -16,7 +16,7 @@ from hemibit.nn.serialization import Entries, entries_of, from_entries, tensor_c
 from hemibit.nn.tensor import Portable
 from hemibit.quantize.convert import recipes_of
 from hemibit.quantize.report import SkippedWeight
-from hemibit.recipes import FP8, SparseActivationFP8, SparseFP8
+from hemibit.recipes import FP8, SparseActivationFP8, SparseFP8, is_scattered
 from hemibit.table_recipes import AnyRecipe, IntRows
 
 _E4M3: TypeAlias = FP8 | SparseFP8 | SparseActivationFP8
@@ -37,14 +37,18 @@ class StoredLayer:
     """What `read` gives, on the meta device."""
     rounded_as: str | None
     """The format to which its values have been rounded, if they have."""
+    shape: tuple[int, int] | None = None
+    """N and K, if its tensors tell them."""
 
     def check(self, shape: Sequence[int], recipe: AnyRecipe | None, requantize: bool) -> None:
         """Checks by the headers that this [N, K] weight may become `recipe`, or dense if that is None."""
+        if self.shape not in (None, tuple(shape)):
+            raise ValueError(
+                f"layer {self.name!r}: weight must be {list(shape)}, got {list(self.shape or ())}"
+            )
         if self.holds is not None:
             checked_portable(self.name, self.outline, self.holds, shape)
-        elif (stored := self.outline["weight"].shape) != tuple(shape):
-            raise ValueError(f"layer {self.name!r}: weight must be {list(shape)}, got {list(stored)}")
-        if recipe is not None and self.rounded_as and not self._keeps_codes(recipe) and not requantize:
+        if recipe is not None and self.rounded_as and not self.keeps_codes(recipe) and not requantize:
             raise ValueError(
                 f"layer {self.name!r} is stored as {self.rounded_as}, so making it {recipe.name} rounds its "
                 "weight a second time; accept that with --requantize, or requantize=True in Python"
@@ -52,7 +56,7 @@ class StoredLayer:
 
     def entries(self, shape: Sequence[int], recipe: AnyRecipe) -> tuple[Entries, float]:
         """The layer's checked entries in `recipe`, and the relative error that converting adds."""
-        if self.holds is None or not self._keeps_codes(recipe):
+        if self.holds is None or not self.keeps_codes(recipe):
             portable, error = quantize(self.name, self.dense(shape), recipe)
             return to_entries(portable, recipe, shape), error
         if not self.is_stored_as(recipe):
@@ -71,7 +75,7 @@ class StoredLayer:
         """Whether `read` gives that recipe's entries."""
         return self.holds is not None and _storage(self.holds) == _storage(recipe)
 
-    def _keeps_codes(self, recipe: AnyRecipe) -> bool:
+    def keeps_codes(self, recipe: AnyRecipe) -> bool:
         return self.is_stored_as(recipe) or (isinstance(self.holds, _E4M3) and isinstance(recipe, _E4M3))
 
     def _weight(self, recipe: AnyRecipe, shape: Sequence[int]) -> Any:
@@ -121,7 +125,7 @@ def naming(name: str) -> Iterator[None]:
 
 def _storage(recipe: AnyRecipe) -> object:
     """A key that is equal for recipes that differ only in their activations."""
-    return recipe if isinstance(recipe, IntRows) else recipe.format
+    return recipe if isinstance(recipe, IntRows) else (recipe.format, is_scattered(recipe))
 
 
 def _recode(weight: Any, recipe: Any) -> tuple[Entries, float]:

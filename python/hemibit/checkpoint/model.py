@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hemibit import _atomic
 from hemibit._text import some_of
 from hemibit.checkpoint import manifest, tensor_files
-from hemibit.checkpoint.bitmask import Bitmasked
+from hemibit.checkpoint.foreign.bitmask import Bitmasked
 from hemibit.checkpoint.layer import weight_shape
 from hemibit.checkpoint.reader import (
     Checkpoint,
@@ -82,7 +82,7 @@ def load_(
 
     Layers that are quantized already keep their recipe and their storage. Tensors keep their dtype and
     device, but those on the meta device go to `device`. `requantize` allows weights that a recipe cannot hold
-    exactly, such as block-scaled FP8, to be rounded again. If anything is refused, the model is unchanged.
+    exactly, such as int4 for an fp6 layer, to be rounded again. If anything is refused, nothing changes.
     """
     checkpoint, recipes = match(model, open_checkpoint(Path(path).expanduser()), requantize)
     check_device("a model", torch.empty(0, device=device).device)

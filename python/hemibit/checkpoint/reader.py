@@ -46,6 +46,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
     if settings:
         return from_header(path, header, settings, config_path)
     text = header.metadata.get(manifest.METHOD)
+    # A side file may have been copied along with weights that are dense again.
+    has_codes = any(key.endswith((".qweight", ".weight_scale")) for key in header.tensors)
+    if has_config and has_codes and not text and (side := foreign.side_settings(config_path.parent)):
+        return from_header(path, header, *side)
     return from_header(path, header, text and files.parse_json(text, f"the metadata of {path}"), path)
 
 
@@ -74,6 +78,8 @@ def from_header(path: Path, header: Header, settings: Any, where: object) -> Che
     else:
         layers, tensors = foreign.read(settings, tensors, where)
         is_foreign = True
+        # AutoGPTQ gave every layer a bias, which is zero where the model has none.
+        spare = [key_of(each.name, "bias") for each in layers if "qweight" in each.parts]
     taken = {part.name for layer in layers for part in layer.parts.values()}
     others = {name: tensor for name, tensor in tensors.items() if name not in taken}
     return Checkpoint(

@@ -41,14 +41,12 @@ def command(
             "--format",
             metavar="NAME",
             case_sensitive=False,
-            help="hemibit, or compressed-tensors for FP8_DYNAMIC.",
+            help="hemibit, or compressed-tensors.",
         ),
     ] = Format.HEMIBIT,
     requantize: Annotated[
         bool,
-        typer.Option(
-            "--requantize", help="Accept rounding quantized weights again, as block-scaled FP8 needs."
-        ),
+        typer.Option("--requantize", help="Accept rounding quantized weights again, for another recipe."),
     ] = False,
     as_json: options.Json = False,
 ) -> None:

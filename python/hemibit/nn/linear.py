@@ -90,4 +90,4 @@ class Linear(QuantizedModule, nn.Linear):
     def reset_parameters(self) -> None:
         """Makes the weight zero."""
         self.weight.codes.zero_()
-        self.weight.scale.fill_(1)
+        self.weight.scale.fill_(0 if self.recipe.format.is_integer else 1)  # the integer code 0 is negative

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from hemibit import rowwise
-from hemibit.nn import table
+from hemibit.nn import groups, table
 from hemibit.nn.table import QuantizedTable
 from hemibit.nn.tensor import Portable, QuantizedTensor
-from hemibit.nn.weight import QuantizedWeight, rows_shape
-from hemibit.ops.formats import Format
-from hemibit.recipes import Recipe, as_recipe
+from hemibit.nn.weight import QuantizedWeight
+from hemibit.ops.formats import GROUP_STEP, SCALE_E8M0, Format
+from hemibit.recipes import Recipe, as_recipe, is_scattered
 from hemibit.table_recipes import AnyRecipe, IntRows
 
 VERSION: Final = 1
+ORDER: Final = "weight_order"
 
 Entries: TypeAlias = dict[str, Tensor]
 """A layer's `weight` and the tensors that go with it, without the layer's name and without the bias."""
@@ -46,14 +47,23 @@ def stored_parts(recipe: AnyRecipe, shape: Sequence[int]) -> dict[str, StoredPar
     is_fp8 = number_format.is_ocp and not number_format.is_sparse
     scale_axes = 0 if number_format.scale_rows else None, 1 if number_format.scale_columns else None
     dtype = torch.float8_e4m3fn if is_fp8 else torch.uint8
-    return {
-        "weight": StoredPart(dtype, _guarded(rows_shape(recipe, n, k), shape), (0, 1)),
-        "weight_scale": StoredPart(torch.float32, number_format.scale_shape(n, k), scale_axes),
-        # The dtype float8_e4m3fn says what the codes are; packed bytes do not.
-        "weight_format": StoredPart(
-            torch.uint8, (len(_stated(number_format)),), (None, None), required=not is_fp8
-        ),
-    }
+    codes = n, number_format.row_sections(k)[0]
+    parts = {"weight": StoredPart(dtype, _guarded(codes, shape), (0, 1))}
+    if number_format.group_scale != SCALE_E8M0:  # those reach so far that every row's scale is 1
+        parts["weight_scale"] = StoredPart(torch.float32, number_format.scale_shape(n, k), scale_axes)
+    count, group_axes = number_format.groups(k), (0, 1 if number_format.group_size else None)
+    if number_format.group_dtype:
+        parts[groups.SCALES] = StoredPart(number_format.group_dtype, (n, count), group_axes)
+    if number_format.zero_points:
+        parts[groups.ZERO_POINTS] = StoredPart(
+            torch.uint8, (-(-n * number_format.bits // 8), count), group_axes
+        )
+    if is_scattered(recipe):
+        parts[ORDER] = StoredPart(torch.int32, (k,), (None, None))
+    # For a row-scaled weight, the dtype float8_e4m3fn says all that there is to say.
+    is_plain = is_fp8 and number_format.is_row_scaled_minifloat
+    stated = StoredPart(torch.uint8, (len(_stated(recipe)),), (None, None), required=not is_plain)
+    return parts | {"weight_format": stated}
 
 
 def _guarded(codes: tuple[int, int], dense: Sequence[int]) -> tuple[int, ...]:
@@ -61,9 +71,14 @@ def _guarded(codes: tuple[int, int], dense: Sequence[int]) -> tuple[int, ...]:
     return (*codes, 1) if codes == tuple(dense) else codes
 
 
-def _stated(number_format: Format) -> list[int]:
-    """The contents of `weight_format`. The scale's block is left out if it is one row."""
-    return [VERSION, *(number_format[:3] if number_format.is_row_scaled else number_format)]
+def _stated(recipe: Recipe) -> list[int]:
+    """The contents of `weight_format`. A row-scaled minifloat has only its element."""
+    fields = recipe.format._replace(group_size=recipe.format.group_size // GROUP_STEP)
+    return [VERSION, *(fields[:3] if fields.is_row_scaled_minifloat else (*fields, is_scattered(recipe)))]
+
+
+def format_entry(recipe: Recipe, device: torch.device) -> Entries:
+    return {"weight_format": torch.tensor(_stated(recipe), dtype=torch.uint8, device=device)}
 
 
 def key_of(name: str, key: str) -> str:
@@ -87,14 +102,17 @@ def outline(recipe: AnyRecipe, shape: Sequence[int]) -> Entries:
 
 
 def to_entries(portable: Portable, recipe: AnyRecipe, shape: Sequence[int]) -> Entries:
-    rows, *scale = portable
+    rows, *others = portable
     parts = stored_parts(recipe, shape)
-    codes = rows.view(parts["weight"].dtype).view(parts["weight"].shape)
     if isinstance(recipe, IntRows):
-        stated = table.format_tensor(recipe, rows.device)
+        entries = {"weight_format": table.format_tensor(recipe, rows.device)}
     else:
-        stated = torch.tensor(_stated(recipe.format), dtype=torch.uint8, device=rows.device)
-    return dict(zip(parts, (codes, *scale, stated), strict=True))
+        rows, entries = groups.split_rows(rows, recipe.format, shape[1])
+        entries |= dict(zip(("weight_scale", ORDER), others, strict=False)) | format_entry(
+            recipe, rows.device
+        )
+    entries["weight"] = rows.view(parts["weight"].dtype).view(parts["weight"].shape)
+    return {key: entries[key] for key in parts}
 
 
 def entries_of(weight: QuantizedTensor) -> Entries:
@@ -116,25 +134,56 @@ def from_entries(entries: Mapping[str, Tensor], recipe: AnyRecipe, shape: Sequen
     if isinstance(recipe, IntRows):
         table.check_rows("weight", rows, recipe)
         return (rows,)
-    scale = _scale(entries["weight_scale"], parts["weight_scale"].shape)
+    if "weight_scale" in parts:
+        scale = _scale(entries["weight_scale"], parts["weight_scale"].shape)
+    else:
+        scale = rows.new_ones(len(rows), dtype=torch.float32)
     if not rows.is_meta and rows.numel() > 0:
         _check_codes(rows, recipe.format)
-    return rows, scale
+    for key in parts.keys() & {groups.SCALES, groups.ZERO_POINTS, ORDER}:
+        found, part = entries[key], parts[key]
+        if (found.dtype, found.shape) != (part.dtype, part.shape):
+            raise ValueError(
+                f"{key} must be {part.dtype} {list(part.shape)}, got {found.dtype} {list(found.shape)}"
+            )
+    order = [_order(entries[ORDER])] if ORDER in parts else []
+    return groups.join_rows(rows, entries, recipe.format), scale, *order
 
 
 def weight_from_codes(
-    codes: Tensor, scale: Tensor, recipe: Recipe | str, in_features: int, dtype: torch.dtype = torch.bfloat16
+    codes: Tensor,
+    scale: Tensor | None,
+    recipe: Recipe | str,
+    in_features: int,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    group_scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    order: Tensor | None = None,
 ) -> QuantizedWeight:
-    """The weight of existing codes and row scales, as a state_dict holds them. Nothing is rounded.
+    """The weight of existing codes and scales, as a state_dict holds them. Nothing is rounded.
 
     It lies on the device of the codes, and takes activations of `dtype`.
     """
     recipe = as_recipe(recipe)
-    if not isinstance(codes, Tensor) or not isinstance(scale, Tensor) or codes.ndim == 0:
+    given = {"weight_scale": scale, groups.SCALES: group_scale, groups.ZERO_POINTS: zero_point, ORDER: order}
+    entries = {key: tensor for key, tensor in given.items() if tensor is not None} | {"weight": codes}
+    if not all(isinstance(each, Tensor) for each in entries.values()) or codes.ndim == 0:
         raise TypeError("codes and scale must be tensors with a row for each output")
     shape = len(codes), in_features
-    entries = outline(recipe, shape) | {"weight": codes, "weight_scale": scale}
+    entries |= format_entry(recipe, codes.device)
+    if entries.keys() != (parts := stored_parts(recipe, shape)).keys():
+        names = (key.removeprefix("weight_") for key in parts if key in given)
+        raise TypeError(
+            f"beside its codes, a weight in {recipe.name} takes exactly these: {', '.join(names)}"
+        )
     return QuantizedWeight.from_portable(from_entries(entries, recipe, shape), recipe, shape, dtype)
+
+
+def _order(order: Tensor) -> Tensor:
+    if not order.is_meta and not order.sort().values.equal(torch.arange(len(order)).to(order)):
+        raise ValueError(f"{ORDER} must name each column once")
+    return order.detach()
 
 
 def _rows(codes: Tensor, part: StoredPart) -> Tensor:
@@ -171,13 +220,14 @@ def _check_format(stated: Tensor, recipe: AnyRecipe) -> None:
         found = table.stored_recipe("weight_format", stated)
         fits, name = found == recipe, found.name
     else:
-        numbers = stated.flatten()[:8].tolist()
-        if len(numbers) not in (4, 1 + len(Format._fields)) or numbers[0] != VERSION:
+        numbers = stated.flatten()[:16].tolist()
+        if len(numbers) not in (4, 2 + len(Format._fields)) or numbers[0] != VERSION:
             raise ValueError(
                 f"weight_format must be [{VERSION}, ebits, mbits, family], got {numbers}; "
                 "a later version of hemibit may read it"
             )
-        stored = Format(*numbers[1:])
-        fits, name = stored == recipe.format, stored.name
+        stored = Format(*numbers[1 : 1 + len(Format._fields)])
+        name = stored._replace(group_size=stored.group_size * GROUP_STEP).name
+        fits, name = numbers == _stated(recipe), name + (" (scattered)" if any(numbers[9:]) else "")
     if not fits:
         raise ValueError(f"the layer's recipe is {recipe.name}, but the stored weight is {name}")

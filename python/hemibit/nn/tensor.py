@@ -15,7 +15,8 @@ from hemibit.nn.dispatch import VirtualTensor, aten
 from hemibit.ops.native import FLOAT_DTYPES
 
 Portable: TypeAlias = tuple[Tensor, ...]
-"""A matrix in the layout that is stored: its rows of uint8 codes, and their scales if those lie apart."""
+"""A matrix in the layout that is stored: its rows of uint8 codes, then their scales if those lie apart, and
+then the order of its columns if they have been sorted."""
 
 _Quantized = TypeVar("_Quantized", bound="QuantizedTensor")
 _FROZEN: Final = (
@@ -30,7 +31,7 @@ class QuantizedTensor(VirtualTensor):
     codes: Tensor
     recipe: Any
     inner_names: ClassVar[tuple[str, ...]]
-    """The attributes that hold its memory."""
+    """The attributes that hold its memory. The last may be None."""
 
     @classmethod
     def around(cls, inner: Sequence[Tensor], recipe: Any, shape: Sequence[int], dtype: torch.dtype) -> Self:
@@ -93,7 +94,10 @@ class QuantizedTensor(VirtualTensor):
         return tensor
 
     def memory(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.inner_names]
+        return [getattr(self, name) for name in self.held_names()]
+
+    def held_names(self) -> list[str]:
+        return [name for name in self.inner_names if getattr(self, name) is not None]
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -227,14 +231,14 @@ class QuantizedTensor(VirtualTensor):
         return isinstance(other, type(self)) and (other.recipe, other.shape) == (self.recipe, self.shape)
 
     def __tensor_flatten__(self) -> tuple[list[str], object]:
-        return list(self.inner_names), (self.recipe, repr(self.recipe), self.dtype)
+        return self.held_names(), (self.recipe, repr(self.recipe), self.dtype)
 
     @classmethod
     def __tensor_unflatten__(
         cls, inner: Mapping[str, Tensor], context: Any, shape: Sequence[int], strides: object
     ) -> Self:
         recipe, _, dtype = context
-        return cls.around([inner[name] for name in cls.inner_names], recipe, shape, dtype)
+        return cls.around([inner[name] for name in cls.inner_names if name in inner], recipe, shape, dtype)
 
     def __deepcopy__(self, memo: object) -> Self:
         return _mark(self.copy(), isinstance(self, nn.Parameter))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -17,7 +18,7 @@ from hemibit.ops import functional, sparse_ops
 from hemibit.ops.formats import Description
 from hemibit.ops.native import ACTIVATIONS_E4M3, LAYOUT_ROWS, check_device, check_dtype, check_float, ops
 from hemibit.ops.row_error import relative_error
-from hemibit.recipes import Recipe, SparseActivationFP8, SparseFP8, as_recipe
+from hemibit.recipes import Int, Recipe, SparseActivationFP8, SparseFP8, as_recipe, is_scattered
 
 
 class QuantizedWeight(QuantizedTensor):
@@ -26,9 +27,11 @@ class QuantizedWeight(QuantizedTensor):
     `F.linear` multiplies by the codes. Other operators read the dequantized values, or quantize new ones.
     """
 
-    inner_names = ("codes", "scale")
+    inner_names = ("codes", "scale", "order")
 
     scale: Tensor
+    order: Tensor | None
+    """With scattered groups, the codes are sorted by group, and this has the true column of each."""
     recipe: Recipe
     # A layer reads these three on every call, and plain attributes are quicker to read than a tensor's own.
     description: Description
@@ -40,7 +43,11 @@ class QuantizedWeight(QuantizedTensor):
         cls, inner: Sequence[Tensor], recipe: Recipe, shape: Sequence[int], dtype: torch.dtype
     ) -> Self:
         weight = cls._blank(shape, inner[0].device, dtype)
-        weight.codes, weight.scale = inner
+        weight.codes, weight.scale, weight.order = (
+            inner[0],
+            inner[1],
+            inner[2] if is_scattered(recipe) else None,
+        )
         weight.recipe = recipe
         layout = resident_layout(recipe, weight.codes.device, dtype)
         weight.description = Description(
@@ -60,7 +67,8 @@ class QuantizedWeight(QuantizedTensor):
             scale = torch.empty(
                 math.prod(recipe.format.scale_shape(*shape)), dtype=torch.float32, device=device
             )
-        return cls.around((codes, scale), recipe, shape, dtype)
+            order = _unsorted(recipe, shape[1], device)
+        return cls.around((codes, scale, *order), recipe, shape, dtype)
 
     @staticmethod
     def check(name: str, values: Tensor, recipe: Recipe) -> None:
@@ -70,28 +78,39 @@ class QuantizedWeight(QuantizedTensor):
     def encode(values: Tensor, recipe: Recipe) -> tuple[Portable, float]:
         rows, scale, errors = ops.quantize(values.detach(), recipe.format.id, LAYOUT_ROWS, True)
         scale = scale.view(recipe.format.scale_shape(*values.shape))
-        return (rows, scale), math.nan if values.is_meta else relative_error(errors.sum(0))
+        portable = rows, scale, *_unsorted(recipe, values.shape[1], values.device)
+        return portable, math.nan if values.is_meta else relative_error(errors.sum(0))
 
     def rows(self) -> Tensor:
-        """The codes in the portable layout: uint8 [N, ceil(K * bits / 8)], lowest bits first."""
+        """The portable layout: uint8 rows of codes, lowest bits first, and then of what their groups hold."""
         out = self.codes.new_empty(rows_shape(self.recipe, *self.shape))
         ops.repack(self.codes, *self.description.matrix, LAYOUT_ROWS, out)
         return out
 
     def portable(self) -> Portable:
-        return self.rows(), self.scale.view(self.recipe.format.scale_shape(*self.shape)).clone()
+        scale, *order = (each.clone() for each in self.memory()[1:])
+        return self.rows(), scale.view(self.recipe.format.scale_shape(*self.shape)), *order
 
     def load_(self, portable: Portable) -> None:
-        rows, scale = portable
+        rows, *others = portable
         rows = rows.to(self.device).contiguous()
         ops.repack(rows, self.recipe.format.id, LAYOUT_ROWS, *self.shape, self.description.layout, self.codes)
-        self.scale.copy_(scale.detach().reshape(-1))
+        for own, other in zip(self.memory()[1:], others, strict=True):
+            own.copy_(other.detach().reshape(-1))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.activation_dtype
         check_dtype("dtype", dtype)
         w: Tensor = ops.dequantize(self.codes, self.scale, *self.description.matrix, dtype)
-        return w
+        return w if self.order is None else w.index_select(1, self.order.argsort())
+
+    def _encode_changes(self, values: Tensor) -> Portable:
+        if self.order is None or self.is_meta or values.shape[1:] != self.shape[1:]:
+            return super()._encode_changes(values)
+        assert isinstance(self.recipe, Int)
+        by_group = self.around(self.memory(), replace(self.recipe, scattered=False), self.shape, self.dtype)
+        order = self.order.to(values.device)
+        return *by_group._encode_changes(values.index_select(1, order)), order
 
     def has_layout_for(self, device: torch.device, dtype: torch.dtype) -> bool:
         return resident_layout(self.recipe, device, dtype) == self.description.layout
@@ -124,7 +143,14 @@ def linear(input: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -
     description = weight.description
     if weight.prunes_input:
         input, description = functional.keep_two_of_four(input), _for_pruned_input(description)
+    elif weight.order is not None:
+        input = functional.sort_columns(input, weight.order)
     return functional.linear(input, weight.codes, weight.scale, bias, description, weight.activation_dtype)
+
+
+def _unsorted(recipe: Recipe, k: int, device: torch.device) -> list[Tensor]:
+    """The order of columns that stay where they are, if the recipe has an order."""
+    return [torch.arange(k, dtype=torch.int32, device=device)] if is_scattered(recipe) else []
 
 
 def _suits_the_kernels(input: object, weight: object, bias: object = None) -> bool:

@@ -54,6 +54,14 @@ def keep_two_of_four(x: Tensor) -> Tensor:
     return x * (pruned != 0) if wants_gradient(x) else pruned
 
 
+def sort_columns(x: Tensor, order: Tensor) -> Tensor:
+    """x in the order of a weight whose groups are scattered."""
+    check_float("x", x)
+    if x.shape[-1:] != order.shape:
+        raise RuntimeError(f"x must have shape [..., {len(order)}], got {list(x.shape)}")
+    return x.index_select(-1, order)
+
+
 def mlp(x: Tensor, up: Operands, down: Operands, dtype: torch.dtype) -> Tensor:
     """The fused feed-forward block, which has no gradient."""
     if (cast := _cast_for(x, dtype)) is not None:

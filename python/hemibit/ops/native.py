@@ -22,6 +22,7 @@ ACTIVATIONS_UNTOUCHED: Final = 0
 ACTIVATIONS_E4M3: Final = 1
 ACTIVATIONS_E5M2: Final = 2
 ACTIVATIONS_SPARSE: Final = 3
+ACTIVATIONS_E4M3_GROUPS: Final = 4
 
 FLOAT_DTYPES: Final = (torch.float32, torch.float16, torch.bfloat16)
 

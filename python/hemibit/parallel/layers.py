@@ -11,14 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
 from hemibit.nn.linear import Linear
-from hemibit.nn.serialization import stored_parts
+from hemibit.nn.serialization import entries_of, from_entries, stored_parts
+from hemibit.nn.slicing import step_of
 from hemibit.nn.weight import QuantizedWeight, linear
 from hemibit.ops import functional
 from hemibit.ops.native import check_dtype, check_float
 from hemibit.parallel.slices import check_mesh, from_slice, own_slice
 
-_COLUMN_ALIGNMENT = 8
-"""Every recipe's portable rows can be cut at a multiple of this many columns."""
 _FLOAT16_ROOM = 2.0**15
 _LARGEST_DIVISOR = 2.0**11
 """A part that is any larger has a rounding error beyond float16's range, so its sum would mean nothing."""
@@ -36,7 +35,7 @@ class ParallelLinear(Linear):
 
     _weight_placement: ClassVar[Shard]
     _vector_placement: ClassVar[Placement]
-    """The placement of the scales and the bias."""
+    """The placement of the bias."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(f"{type(self).__name__} is made from an hb.Linear, by its shard_(layer, mesh)")
@@ -52,10 +51,9 @@ class ParallelLinear(Linear):
         src_data_rank: int | None,
     ) -> Self:
         _check_arguments(layer, mesh, input_layout, output_layout)
-        weight = layer.weight
-        k = weight.shape[1]
-        if cls._weight_placement.dim == 1:
-            k = _own_columns(k, mesh)
+        weight, dim = layer.weight, cls._weight_placement.dim
+        shape = list(weight.shape)
+        shape[dim] = _own_size(weight, dim, mesh)
 
         def own(tensor: Tensor, placement: Placement) -> Tensor:
             # A broadcast writes into its argument, and a view would keep the whole tensor alive.
@@ -64,8 +62,14 @@ class ParallelLinear(Linear):
             )
             return shared.to_local().clone()
 
-        rows, scale = own(weight.rows(), cls._weight_placement), own(weight.scale, cls._vector_placement)
-        shard = QuantizedWeight.from_portable((rows, scale), weight.recipe, (len(rows), k), weight.dtype)
+        entries = entries_of(weight)
+        for key, part in stored_parts(weight.recipe, weight.shape).items():
+            axis, stored = part.split_axes[dim], entries[key]
+            # Not every backend can send FP8.
+            sent = stored.view(torch.uint8) if stored.element_size() == 1 else stored
+            entries[key] = own(sent, Replicate() if axis is None else Shard(axis)).view(stored.dtype)
+        portable = from_entries(entries, weight.recipe, shape)
+        shard = QuantizedWeight.from_portable(portable, weight.recipe, shape, weight.dtype)
         if layer.bias is not None:
             layer.bias = nn.Parameter(own(layer.bias, cls._vector_placement), layer.bias.requires_grad)
         layer.__class__ = cls
@@ -213,6 +217,11 @@ def _wide_product(x: Tensor, weight: QuantizedWeight) -> Tensor:
     """
     if x.numel() == 0 or weight.numel() == 0:
         return linear(x, weight)
+    if not weight.recipe.format.is_row_scaled_minifloat:  # the kernels of these read one layout for any dtype
+        with torch.autocast(x.device.type, enabled=False):
+            return linear(
+                x.float(), weight.around(weight.memory(), weight.recipe, weight.shape, torch.float32)
+            )
     degree = 2 if getattr(weight.recipe, "applies_activation", False) else 1
     norm = torch.linalg.vector_norm(x.detach(), degree, -1, keepdim=True, dtype=torch.float32)
     bound = norm**degree * (weight.scale.abs().max() * weight.recipe.format.largest_code / _FLOAT16_ROOM)
@@ -221,15 +230,17 @@ def _wide_product(x: Tensor, weight: QuantizedWeight) -> Tensor:
     return y
 
 
-def _own_columns(k: int, mesh: DeviceMesh) -> int:
-    # If 8 divides the step, DTensor cuts a row's bytes at the same places as it would cut its columns.
-    step = -(-k // mesh.size())
-    if mesh.size() > 1 and step % _COLUMN_ALIGNMENT:
+def _own_size(weight: QuantizedWeight, dim: int, mesh: DeviceMesh) -> int:
+    # If a share is a multiple of the format's step, DTensor cuts every stored tensor at the same places.
+    size = weight.shape[dim]
+    share = -(-size // mesh.size())
+    if mesh.size() > 1 and share % (step := step_of(weight.recipe, dim)):
+        kind, unit = ("row", "inputs") if dim else ("column", "outputs")
         raise ValueError(
-            f"a row-parallel layer needs a multiple of {_COLUMN_ALIGNMENT} inputs on each rank but the last, "
-            f"and {k} over {mesh.size()} ranks gives {step}; use other ranks, or leave the layer whole"
+            f"a {kind}-parallel layer needs a multiple of {step} {unit} on each rank but the last, "
+            f"and {size} over {mesh.size()} ranks gives {share}; use other ranks, or leave the layer whole"
         )
-    own = own_slice(k, mesh)
+    own = own_slice(size, mesh)
     return int(own.stop - own.start)
 
 

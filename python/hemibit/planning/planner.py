@@ -21,7 +21,7 @@ from hemibit.planning.plan import ORIGINAL, Goal, Outcome, Plan
 from hemibit.planning.search import Choice, Cost, Search, sum_of
 from hemibit.planning.sensitivity import sensitivities
 from hemibit.quantize.choice import Filter, choose
-from hemibit.quantize.roles import MERGED
+from hemibit.quantize.roles import merged_with
 from hemibit.recipes import Recipe, SparseActivationFP8, as_recipe
 from hemibit.roofline.devices import Device, DeviceLike, find_device
 from hemibit.roofline.estimates import BF16, check_size, estimate
@@ -194,11 +194,9 @@ def _layers(model: nn.Module, options: Sequence[Recipe], filter_fn: Filter | Non
 
 def _merged_groups(layers: Iterable[str]) -> list[list[str]]:
     """The layers in groups that get one recipe, so that an engine can run each group as one product."""
-    merged_as = {part: merged for merged, parts in MERGED.items() for part in parts}
-    groups: dict[tuple[str, str], list[str]] = {}
+    groups: dict[tuple[str, ...], list[str]] = {}
     for name in layers:
-        parent, _, leaf = name.rpartition(".")
-        groups.setdefault((parent, merged_as.get(leaf, leaf)), []).append(name)
+        groups.setdefault(merged_with(name), []).append(name)
     return list(groups.values())
 
 
@@ -217,7 +215,9 @@ def _sizes(layer: nn.Module, options: Sequence[Recipe]) -> list[int]:
 
     def size(recipe: Recipe, device: str) -> int:
         layout = resident_layout(recipe, torch.device(device), w.dtype)
-        return int(ops.packed_bytes(recipe.format.id, layout, *w.shape)) + 4 * w.shape[0]
+        return int(ops.packed_bytes(recipe.format.id, layout, *w.shape)) + 4 * math.prod(
+            recipe.format.scale_shape(*w.shape)
+        )
 
     return [w.nbytes, *(max(size(recipe, "cpu"), size(recipe, "cuda")) for recipe in options)]
 

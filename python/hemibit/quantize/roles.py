@@ -28,6 +28,13 @@ MERGED: Final = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("g
 """Sibling layers that serving engines run as one, under the name of that one."""
 
 
+def merged_with(name: str) -> tuple[str, ...]:
+    """The names of the layers that an engine would run as one with this layer, its own among them."""
+    parent, dot, leaf = name.rpartition(".")
+    parts = next((parts for parts in MERGED.values() if leaf in parts), (leaf,))
+    return tuple(f"{parent}{dot}{part}" for part in parts)
+
+
 def find_roles(model: nn.Module) -> dict[nn.Module, Role]:
     """The role of each module that has one. A module passes its role on to those inside it."""
     roles: dict[nn.Module, Role] = {}

@@ -16,7 +16,8 @@ struct RowKernels {
   /// Returns the scale. `error` may be null.
   float (*quantize)(Format format, DType dtype, const void* w, std::int64_t count, int width,
                     std::uint8_t* codes, RowError* error);
-  void (*dequantize)(Format format, int width, const std::uint8_t* codes, std::int64_t count, float scale,
+  /// Only integers have a zero point.
+  void (*dequantize)(Format format, int width, const std::uint8_t* codes, std::int64_t count, std::uint32_t zero_point, float scale,
                      DType dtype, void* out);
 };
 

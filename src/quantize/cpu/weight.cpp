@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "formats/general_codec.hpp"
 #include "formats/panels.hpp"
 #include "formats/scaled_rows.hpp"
 #include "quantize/backend.hpp"
@@ -73,12 +74,34 @@ void for_each_segment(const Context& context, std::int64_t first_row, std::int64
 }
 
 void panels_to_rows(const Context& context, const Weight& from, std::uint8_t* codes) {
+  const std::int64_t pitch = row_pitch(from.format, Layout::kRows, from.k);
   for_each_segment(context, 0, from.n, from.k, [&](std::int64_t row, std::int64_t col, std::int64_t cols) {
-    std::uint8_t* const target = codes + (row * row_bytes(from.format, from.k)) + row_bytes(from.format, col);
+    std::uint8_t* const target = codes + (row * pitch) + row_bytes(from.format, col);
     std::memcpy(target, read_segment(from, row, col, cols).data(), row_bytes(from.format, cols));
     // A weight of all zero bytes has invalid nibbles.
     if (from.format.is_sparse()) define_nibbles(target, row_bytes(from.format, cols));
   });
+}
+
+/// `dequantize` for panels whose scales or zero points change along a row.
+void dequantize_runs(const Context& context, const Weight& weight, Matrix out, std::int64_t first_row) {
+  const RowKernels kernels = active_row_kernels();
+  const Format format = weight.format;
+  const PanelGroups groups(format, weight.n, weight.k);
+  const ScaleGrid blocks(format, weight.n, weight.k);
+  const std::int64_t run = std::min(groups.size, blocks.block_cols);
+  const auto write_segment = [&](std::int64_t row, std::int64_t col, std::int64_t cols) {
+    const Segment segment = read_segment(weight, row, col, cols);
+    for (std::int64_t first = col, end = 0; first < col + cols; first = end) {
+      end = std::min(col + cols, ((first / run) + 1) * run);
+      const StoredGroup group = load_panel_group(weight, groups, row, groups.index(first));
+      const float scale =
+          decode_group_scale(format.groups.scale, group.scale_bits) * weight.scale[blocks.index(row, first)];
+      kernels.dequantize(format, format.bits(), &segment[row_bytes(format, first - col)], end - first,
+                         group.zero_point, scale, out.dtype, address_of(out, row - first_row, first));
+    }
+  };
+  for_each_segment(context, first_row, first_row + out.rows, weight.k, write_segment);
 }
 
 }  // namespace
@@ -144,23 +167,29 @@ void rows_to_panels(const Context& context, const Weight& from, std::int64_t str
 
 void repack(const Context& context, const Weight& from, Layout to, std::uint8_t* codes) {
   if (to == Layout::kCpuPanels) {
-    rows_to_panels(context, from, row_bytes(from.format, from.k), codes);
+    rows_to_panels(context, from, row_pitch(from.format, from.layout, from.k), codes);
+    if (has_groups(from.format)) groups_to_panels(context, from, codes);
   } else if (from.layout == Layout::kBytes) {
     compress_weight(context, from, codes);
   } else {
     panels_to_rows(context, from, codes);
+    if (has_groups(from.format)) groups_to_rows(context, from, codes);
   }
 }
 
 void dequantize(const Context& context, const Weight& weight, Matrix out, std::int64_t first_row) {
   static_assert(kRowAlignment % kPanelRows == 0, "first_row must start a panel");
+  if (!is_row_scaled_minifloat(weight.format)) {
+    dequantize_runs(context, weight, out, first_row);
+    return;
+  }
   const RowKernels kernels = active_row_kernels();
   const int width = code_width(weight.format, weight.layout);
   const std::int64_t pitch = row_pitch(weight.format, weight.layout, weight.k);
   const bool expands = weight.format.is_sparse() && weight.layout != Layout::kBytes;
   const auto write = [&](const std::uint8_t* codes, std::int64_t row, std::int64_t col, std::int64_t cols) {
     kernels.dequantize(weight.format, expands ? 8 : width,
-                       expands ? expand_segment(codes, cols).data() : codes, cols, weight.scale[row],
+                       expands ? expand_segment(codes, cols).data() : codes, cols, 0, weight.scale[row],
                        out.dtype, address_of(out, row - first_row, col));
   };
   if (weight.layout == Layout::kCpuPanels || expands) {

@@ -35,6 +35,7 @@ inline constexpr std::int64_t kLanes = kVectorBytes / sizeof(float);
 
 using Floats [[gnu::vector_size(kVectorBytes)]] = float;
 using Operands [[gnu::vector_size(kVectorBytes)]] = Operand;
+using Integers [[gnu::vector_size(kVectorBytes)]] = std::int32_t;
 using Words [[gnu::vector_size(kVectorBytes)]] = std::uint16_t;
 using SignedWords [[gnu::vector_size(kVectorBytes)]] = std::int16_t;
 

@@ -70,26 +70,6 @@ TEST(General, NanSpoilsOnlyItsBlock) {
     ASSERT_EQ(std::isnan(restored.get(i / kK, i % kK)), i / kK == 5 && i % kK / 32 == 1) << i;
 }
 
-Dense restored(const Packed& weight) {
-  Dense values(DType::kFloat32, weight.n, weight.k);
-  dequantize({}, weight.view(), values.out());
-  return values;
-}
-
-/// Allows float32's rounding of each term, and then y's.
-void expect_product(const Dense& y, const Dense& x, const Dense& w, const Dense* bias) {
-  for (std::int64_t i = 0; i < y.rows * y.cols; ++i) {
-    double sum = bias != nullptr ? bias->get(0, i % y.cols) : 0;
-    double size = std::abs(sum);
-    for (std::int64_t col = 0; col < x.cols; ++col) {
-      const double term = static_cast<double>(x.get(i / y.cols, col)) * w.get(i % y.cols, col);
-      sum += term;
-      size += std::abs(term);
-    }
-    ASSERT_NEAR(y.get(i / y.cols, i % y.cols), sum, (0x1p-20 * size) + rounding_error(y.dtype, sum)) << i;
-  }
-}
-
 TEST(General, LinearIsTheProductWithTheDequantizedWeight) {
   for (const Format format : kBlockFormats) {
     for (const DType dtype : kDTypes) {
@@ -114,9 +94,10 @@ TEST(General, AnEmptyKLeavesTheBias) {
 }
 
 // The public functions give these formats their fast kernels, so this builds the Gemm itself.
-TEST(General, ItReadsRowScaledAndSparseFormatsToo) {
+TEST(General, ItReadsTheFormatsOfFastKernelsToo) {
   std::vector<Format> formats = formats_from(3);
   formats.push_back(kSparseFp8);
+  formats.insert(formats.end(), kGroupFormats.begin(), kGroupFormats.end());
   const Dense x = Dense(DType::kFloat32, 3, kK).randomize(2);
   for (const Format format : formats) {
     const Packed weight = quantized(format, uneven_weight(x.dtype));

@@ -87,14 +87,11 @@ def test_we_read_what_compressed_tensors_writes(needs, run_json, tmp_path, out):
         assert_same_model(ours, read_with_their_package(tmp_path / "theirs"))
 
 
-def test_we_read_the_blocks_that_compressed_tensors_writes(needs, run_json, refusal, tmp_path, out):
+def test_we_read_the_blocks_that_compressed_tensors_writes(needs, run_json, tmp_path, out):
     write_with_their_package(needs, "FP8_BLOCK", tmp_path / "theirs")
-    assert "--requantize" in refusal("convert", tmp_path / "theirs", out)
-    run_json("convert", tmp_path / "theirs", out, "--requantize")
-    expected = hb.quantize_weight(
-        read_with_their_package(tmp_path / "theirs").get_submodule(UP).weight, "fp8"
-    )
-    assert torch.equal(load(out).get_submodule(UP).dequantize(), expected.dequantize())
+    run_json("convert", tmp_path / "theirs", out)
+    expected = read_with_their_package(tmp_path / "theirs").get_submodule(UP).weight
+    assert torch.equal(load(out).get_submodule(UP).dequantize(), expected)
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "fp8-a16"])
@@ -149,7 +146,7 @@ def test_damaged_tensors_are_refused(refusal, exported, out, change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda q: q.update(quant_method="awq"), "already quantized with 'awq'"),
+        (lambda q: q.update(quant_method="hqq"), "already quantized with 'hqq'"),
         (lambda q: q["config_groups"]["group_0"]["weights"].update(type="int"), "8-bit int"),
         (lambda q: q.update(config_groups=["a"]), "malformed"),
         (lambda q: q.update(transform_config={"config_groups": {"u": {}}}), "rotations"),
@@ -179,7 +176,7 @@ def to_blocks(folder):
     return values
 
 
-def test_block_scaled_fp8_needs_consent(run_json, refusal, dense, out):
+def test_blocks_of_another_size_need_consent(run_json, refusal, dense, out):
     values = to_blocks(dense)
     model = make(dtype=torch.float32)
     assert "--requantize" in refusal("convert", dense, out)

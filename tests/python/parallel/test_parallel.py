@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import Ranks, on_each_rank
-from reference import ALL_RECIPES, DTYPES, MEAN_ERROR, assert_product, random_layer, same_bits
+from reference import ALL_RECIPES, DTYPES, GROUPED, MEAN_ERROR, assert_product, random_layer, same_bits
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hemibit as hb
 from hemibit import parallel
-from hemibit.checkpoint.foreign import fp8_dynamic_settings
+from hemibit.checkpoint.foreign import export
 from hemibit.parallel import ColumnParallelLinear, ColwiseParallel, RowParallelLinear, RowwiseParallel
 
 FP8_ACTIVATIONS = ["fp8", "fp8-fast", "fp8-invariant", "fp6-a8"]
@@ -286,7 +286,7 @@ def as_compressed_tensors(model, folder):
     state |= {key: t[:, None] for key, t in state.items() if key.endswith("scale")}
     state |= {key: t.flatten(1) for key, t in state.items() if key.endswith("weight")}
     save_file(state, folder / "model.safetensors")
-    settings = fp8_dynamic_settings(True, ignore=[])
+    settings = export.settings(hb.FP8(), ignore=[])
     (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
     return folder
 
@@ -404,7 +404,32 @@ def test_a_llama_with_mixed_recipes_and_tied_embeddings(mesh, shard_embedding, t
     assert torch.equal(model.generate(ids, **options), whole.generate(ids, **options))
 
 
-@pytest.mark.parametrize("recipe", ["fp6", "fp8", "fp8-sparse-act"])
+@pytest.mark.parametrize("recipe", [*GROUPED, "fp8-block"])
+@on_each_rank
+def test_groups_and_blocks_are_cut_between_their_scales(mesh, recipe, tmp_path):
+    whole, x = mlp(mesh, recipe, hidden=767), tokens(mesh, 3, 40)
+    split, loaded = parallelize_module(copy.deepcopy(whole), mesh, MLP_PLAN), dense_mlp(767)
+    for index, dim in (0, 0), (2, 1):
+        assert same_bits(split[index].dequantize(), own(whole[index].dequantize(), mesh, dim))
+    assert_near(split(x), whole(x))
+    parallel.load_(loaded, saved(whole, tmp_path), mesh, MLP_PLAN)
+    assert_same_shards(loaded, split)
+    other = parallelize_module(mlp(mesh, recipe, hidden=767), mesh, MLP_PLAN)
+    other.load_state_dict(whole.state_dict())
+    assert_same_shards(other, split)
+
+
+@two_ranks_only
+def test_a_cut_through_a_group_is_refused(mesh):
+    with pytest.raises(ValueError, match=r"multiple of 128 inputs .* 384 over 2 ranks gives 192"):
+        RowParallelLinear.shard_(random_layer(16, 384, "int4-g128"), mesh)
+    with pytest.raises(ValueError, match=r"multiple of 128 outputs .* 128 over 2 ranks gives 64"):
+        ColumnParallelLinear.shard_(random_layer(128, 16, "fp8-block"), mesh)
+    with pytest.raises(ValueError, match="scattered over all columns"):
+        RowParallelLinear.shard_(random_layer(16, 128, "int4-g32-scattered"), mesh)
+
+
+@pytest.mark.parametrize("recipe", ["fp6", "fp8", "fp8-sparse-act", "int4-g32", "mxfp4-a8"])
 @two_ranks_only
 def test_float16_parts_may_overflow_if_their_sum_does_not(mesh, recipe):
     dense = nn.Linear(64, 8, bias=False, dtype=torch.float16)

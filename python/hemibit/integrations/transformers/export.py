@@ -6,11 +6,11 @@ from typing import Any, Final
 
 from torch import Tensor, nn
 
-from hemibit.checkpoint import foreign
+from hemibit.checkpoint.foreign import export
+from hemibit.checkpoint.layer import weight_shape
 from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.nn.serialization import key_of
-from hemibit.recipes import FP8
-from hemibit.table_recipes import AnyRecipe
+from hemibit.table_recipes import AnyRecipe, IntRows
 
 _DENSE_IN_VLLM: Final = re.compile(
     r"(MambaMixer|ShortConv|Pooler|Compressor|ModernBert(MLP|Attention))\.\w+|\w*Indexer\.(wk|weights_proj)"
@@ -40,9 +40,14 @@ def settings(model: Any, recipes: Mapping[str, AnyRecipe], dense: Mapping[str, T
     modules = dict(model.named_modules())
     first = next(iter(recipes.values()))
     for name, recipe in recipes.items():
-        if recipe != first or recipe.name not in ("fp8", "fp8-a16"):
+        if recipe != first or isinstance(recipe, IntRows) or not export.can_hold(recipe):
             raise ValueError(
-                f"compressed-tensors takes one recipe, fp8 or fp8-a16; {name!r} has {recipe.name}"
+                f"compressed-tensors takes one recipe: {export.RECIPES}; {name!r} has {recipe.name}"
+            )
+        if (size := recipe.format.group_size) and (k := weight_shape(modules[name])[1]) % size:
+            raise ValueError(
+                f"compressed-tensors needs whole groups of {size}, and {name!r} has {k} columns; "
+                "choose smaller groups, or skip the layer"
             )
         if not isinstance(modules[name], nn.Linear):
             kind = type(modules[name]).__name__
@@ -50,9 +55,8 @@ def settings(model: Any, recipes: Mapping[str, AnyRecipe], dense: Mapping[str, T
     layers = [name for name, each in modules.items() if isinstance(each, nn.Linear) and name not in recipes]
     # Other tools may know a layer by its stored name, and may keep each expert as a layer.
     stored = [key.removesuffix(".weight") for key, like in dense.items() if like.ndim >= 2]
-    return foreign.fp8_dynamic_settings(
-        first == FP8(), dict.fromkeys([*layers, *stored, *_expert_patterns(modules, recipes)])
-    )
+    assert not isinstance(first, IntRows)
+    return export.settings(first, dict.fromkeys([*layers, *stored, *_expert_patterns(modules, recipes)]))
 
 
 def _expert_patterns(modules: Mapping[str, nn.Module], recipes: Mapping[str, AnyRecipe]) -> Iterator[str]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from hemibit import _atomic
 from hemibit._text import some_of
 from hemibit.checkpoint import files, layer, manifest, tensor_files
+from hemibit.checkpoint.foreign import export as compressed
 from hemibit.checkpoint.layer import StoredLayer, weight_shape
 from hemibit.checkpoint.reader import Checkpoint, open_checkpoint
 from hemibit.checkpoint.tensor_files import StoredTensor
@@ -28,9 +29,9 @@ from hemibit.quantize.convert import prepare_
 from hemibit.quantize.fusion import fuse_
 from hemibit.quantize.patterns import NO_PATTERNS, Patterns
 from hemibit.quantize.report import ConvertedLayer, Report, SkippedWeight
-from hemibit.quantize.roles import Role, find_roles
-from hemibit.recipes import FP8, FPx
-from hemibit.table_recipes import AnyRecipe
+from hemibit.quantize.roles import Role, find_roles, merged_with
+from hemibit.recipes import FP8, MX, NVFP4, FPx
+from hemibit.table_recipes import AnyRecipe, IntRows
 
 ProgressBar: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 """Is given the bytes to be written, and gives a function to tell of those that have been."""
@@ -148,6 +149,7 @@ class _Conversion:
             for name in self._recipes
         }
         self._converted: dict[str, ConvertedLayer] = {}
+        self._merged: dict[str, tuple[Entries, float]] = {}
         self.settings: dict[str, Any] = {}
         self.metadata = {"format": "pt"}
         if exporting:
@@ -205,23 +207,18 @@ class _Conversion:
         recipe, shape = self._recipes[name], self._shape(name)
         parts = list(stored.parts.values()) if isinstance(stored, StoredLayer) else [stored]
 
+        scale_dtype = self._scale_dtype(name, stored) if self._exporting else torch.float32
+
         def as_stored(entries: Entries) -> Entries:
-            if self._exporting:
-                own = stored.name.removesuffix(".weight")
-                return {
-                    f"{own}.weight": entries["weight"].flatten(1),
-                    f"{own}.weight_scale": entries["weight_scale"][:, None].to(
-                        self._scale_dtype(name, stored)
-                    ),
-                }
-            return keyed(name, entries)
+            if not self._exporting or isinstance(recipe, IntRows):
+                return keyed(name, entries)
+            return keyed(
+                stored.name.removesuffix(".weight"), compressed.tensors(entries, recipe, shape, scale_dtype)
+            )
 
         def produce() -> Iterable[tuple[str, Tensor]]:
-            if isinstance(stored, StoredLayer):
-                entries, error = stored.entries(shape, recipe)
-            else:
-                portable, error = layer.quantize(name, self._dense(name, stored), recipe)
-                entries = to_entries(portable, recipe, shape)
+            shares_scale = self._exporting and isinstance(recipe, NVFP4)
+            entries, error = self._with_one_scale(name) if shares_scale else self._entries(name)
             before, after = sum(part.nbytes for part in parts), sum(each.nbytes for each in entries.values())
             self._converted[name] = ConvertedLayer(
                 name, recipe.name, (shape[0], shape[1]), before, after, error
@@ -229,6 +226,21 @@ class _Conversion:
             return as_stored(entries).items()
 
         return _Job(parts[0].path, as_stored(outline(recipe, shape)), produce)
+
+    def _entries(self, name: str) -> tuple[Entries, float]:
+        """A layer in its recipe, and the relative error that converting adds."""
+        recipe, shape, stored = self._recipes[name], self._shape(name), self._sources[name]
+        if isinstance(stored, StoredLayer):
+            return stored.entries(shape, recipe)
+        portable, error = layer.quantize(name, self._dense(name, stored), recipe)
+        return to_entries(portable, recipe, shape), error
+
+    def _with_one_scale(self, name: str) -> tuple[Entries, float]:
+        if name not in self._merged:
+            self._merged = {each: self._entries(each) for each in merged_with(name) if each in self._recipes}
+        entries, error = self._merged[name]
+        with layer.naming(name):
+            return compressed.with_one_scale(entries, (each for each, _ in self._merged.values())), error
 
     def _dense(self, name: str, stored: StoredTensor) -> Tensor:
         weight = stored.read()
@@ -242,18 +254,22 @@ class _Conversion:
         if not self._checkpoint.foreign and not self._exporting:
             raise ValueError(f"the model has no layer for {stored.name!r} of {self._checkpoint.path}")
         key, dtype = key_of(stored.name, "weight"), self._skeleton.model.dtype
-        like = stored.outline["weight"].flatten(1).to(dtype)
-        if not self._checkpoint.foreign:
-            like = like.new_empty(self._shape(stored.name))
+        like = torch.empty(stored.shape or self._shape(stored.name), dtype=dtype, device="meta")
         source = next(iter(stored.parts.values())).path
         return _Job(source, {key: like}, lambda: [(key, stored.dense(like.shape).to(dtype))])
 
     def _scale_dtype(self, name: str, stored: StoredLayer | StoredTensor) -> torch.dtype:
         """Of an exported scale. transformers dequantizes to that dtype if it has renamed the tensor."""
         dtype = self._skeleton.dtype_of(key_of(name, "weight"))
-        if isinstance(stored, StoredLayer) and stored.name == name:
-            scale = stored.parts.get("weight_scale") if stored.holds else None
-            if scale is None or not torch.equal((values := scale.read().float()), values.to(dtype).float()):
+        recipe = self._recipes[name]
+        if (
+            isinstance(stored, StoredLayer)
+            and stored.name == name
+            and not isinstance(recipe, MX | NVFP4 | IntRows)
+        ):
+            # A layer that is rounded again goes through float32, and so has float32 scales.
+            scales = compressed.scales_of(stored.read(), recipe) if stored.keeps_codes(recipe) else None
+            if scales is None or not torch.equal(scales, scales.to(dtype).float()):
                 return torch.float32
         return dtype
 

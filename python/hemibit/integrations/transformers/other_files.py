@@ -6,7 +6,7 @@ import re
 from pathlib import Path, PurePath
 from typing import Final
 
-from hemibit.checkpoint import files
+from hemibit.checkpoint import files, foreign
 
 _WEIGHT_SUFFIXES: Final = r"safetensors|bin|pt|pth|ckpt|pkl|npz|h5|msgpack|ot"
 _OTHER_COPY: Final = re.compile(
@@ -30,7 +30,12 @@ def is_needed(path: PurePath) -> bool:
 
 def sort_files(source: Path, weights: set[Path]) -> tuple[list[Path], list[Path]]:
     """The files to copy and those to drop, relative to `source`. Refuses a folder that is half downloaded."""
-    own = {source / files.CONFIG, source / files.INDEX, *weights}
+    own = {
+        source / files.CONFIG,
+        source / files.INDEX,
+        *weights,
+        *(source / name for name in foreign.SIDE_FILES),
+    }
     model_type = _model_type(source)
     copied: list[Path] = []
     dropped: list[Path] = []

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from hemibit.integrations.vllm.forms import Dense, Form, Key
-from hemibit.nn.serialization import Entries, from_entries, stored_parts
+from hemibit.nn.serialization import Entries, from_entries
+from hemibit.nn.slicing import can_join, cut_columns, cut_rows, step_of
+from hemibit.nn.tensor import Portable
 from hemibit.nn.weight import QuantizedWeight
-from hemibit.recipes import Recipe, as_recipe
+from hemibit.recipes import as_recipe
 
-_COLUMN_STEP: Final = 8
-"""Stored rows can be cut between columns at multiples of this."""
 DAMAGED: Final = "the checkpoint does not match its config.json, so download or convert it again"
 
 
@@ -50,15 +50,16 @@ class Assembly:
         self._columns, self._device = columns, device
         self._keys = [{key.name: key for key in part.form.tensors()} for part in parts]
         self._arrived: list[Entries] = [{} for _ in parts]
-        self._converted: dict[int, Entries] = {}
+        self._converted: dict[int, Portable] = {}
         self._weights: list[Tensor] | None = None
-        quantized = [part for part in parts if part.form.recipe is not None]
-        if quantized and columns.size != columns.whole and columns.size % _COLUMN_STEP:
-            raise ValueError(
-                f"layer {quantized[0].name!r}: a rank would get {columns.size} of its {columns.whole} "
-                f"columns, but codes can be cut only at multiples of {_COLUMN_STEP}; "
-                "change --tensor-parallel-size, or leave this layer dense"
-            )
+        for part in parts if columns.size != columns.whole else ():
+            with _naming(part):
+                if (recipe := part.form.recipe) and columns.size % (step := step_of(recipe, 1)):
+                    raise ValueError(
+                        f"a rank would get {columns.size} of its {columns.whole} columns, but codes can be "
+                        f"cut only at multiples of {step}; "
+                        "change --tensor-parallel-size, or leave this layer dense"
+                    )
 
     def expected(self) -> Counter[str]:
         """For each tensor's key, the number of parts that need it, which is 0 if it is optional."""
@@ -79,11 +80,15 @@ class Assembly:
             with _naming(part):
                 if name not in keys:
                     raise ValueError(f"it should have no {name}")
-                own = _own_rows(keys[name], tensor, whole, offset, part.rows)
+                if not keys[name].required:
+                    part.form.check_optional(name, tensor)
+                by_row = part.form.is_by_row
+                own = _own_rows(keys[name], tensor, whole, offset, part.rows) if by_row else tensor
                 # A copy, since some loaders reuse their buffer for the next tensor.
                 arrived[name] = own.to(self._device, memory_format=torch.contiguous_format, copy=True)
                 if not self._missing(index):
-                    self._convert(index, part.form)
+                    rows = Cut(whole, offset + part.rows.start, part.rows.size)
+                    self._convert(index, part.form, None if by_row else rows)
             offset += part.rows.whole
 
     def invent(self) -> None:
@@ -94,10 +99,10 @@ class Assembly:
             weight.uniform_(-1e-3, 1e-3, generator=generator)
             self._arrived[index] = {"weight": weight}
             recipe = part.form.recipe
-            self._convert(index, Dense(recipe and as_recipe(recipe, prune=True)))
+            self._convert(index, Dense(recipe and as_recipe(recipe, prune=True)), None)
 
     def take(self) -> list[Tensor]:
-        """A weight for each run of parts with one recipe. The assembly is then ready for another load."""
+        """A weight for each run of parts that can be one matrix. Another load may then begin."""
         weights, self._weights = self._weights, None
         if weights is None:
             index = next(index for index in range(len(self.parts)) if index not in self._converted)
@@ -110,25 +115,41 @@ class Assembly:
         keys = self._keys[index].values()
         return [key.name for key in keys if key.required and key.name not in self._arrived[index]]
 
-    def _convert(self, index: int, form: Form) -> None:
+    def _convert(self, index: int, form: Form, rows: Cut | None) -> None:
+        """`rows` are this rank's among those that have arrived, unless only its own were kept."""
         tensors, self._arrived[index] = self._arrived[index], {}
-        n = self.parts[index].rows.size
-        entries = form.entries(tensors, (n, self._columns.whole))
-        self._converted[index] = _own_columns(entries, form.recipe, n, self._columns)
-        if len(self._converted) == len(self.parts):
-            runs = itertools.groupby(range(len(self.parts)), lambda each: self.parts[each].form.recipe)
-            self._weights = [self._join(recipe, list(indices)) for recipe, indices in runs]
-
-    def _join(self, recipe: Recipe | None, indices: Sequence[int]) -> Tensor:
-        pieces = [self._converted.pop(index) for index in indices]
+        recipe, columns = form.recipe, self._columns
+        n = self.parts[index].rows.size if rows is None else rows.whole
+        entries = form.entries(tensors, (n, columns.whole))
         if recipe is None:
-            return torch.cat([piece["weight"] for piece in pieces]).to(self.dtype)
-        shape = sum(self.parts[index].rows.size for index in indices), self._columns.size
-        entries = pieces[0]
-        for name, stored in stored_parts(recipe, shape).items():
-            if (axis := stored.split_axes[0]) is not None and len(pieces) > 1:
-                entries[name] = torch.cat([piece.pop(name) for piece in pieces], axis)
-        return QuantizedWeight.from_portable(from_entries(entries, recipe, shape), recipe, shape, self.dtype)
+            portable: Portable = (entries["weight"].narrow(1, columns.start, columns.size),)
+        else:
+            entries = cut_columns(entries, recipe, (n, columns.whole), columns.start, columns.size)
+            portable = from_entries(entries, recipe, (n, columns.size))
+            portable = portable if rows is None else cut_rows(portable, recipe, rows.start, rows.size)
+        self._converted[index] = portable
+        if len(self._converted) == len(self.parts):
+            self._weights = [self._join(run) for run in self._runs()]
+
+    def _runs(self) -> Iterator[range]:
+        """The neighbouring parts that can be one matrix."""
+        start = 0
+        for index, (before, part) in enumerate(itertools.pairwise(self.parts), 1):
+            recipe = part.form.recipe
+            if recipe != before.form.recipe or (recipe and not can_join(recipe, before.rows.size)):
+                yield range(start, index)
+                start = index
+        yield range(start, len(self.parts))
+
+    def _join(self, indices: Sequence[int]) -> Tensor:
+        recipe = self.parts[indices[0]].form.recipe
+        pieces = zip(*(self._converted.pop(index) for index in indices), strict=True)
+        portable = tuple(torch.cat(each) if len(each) > 1 or recipe is None else each[0] for each in pieces)
+        del pieces
+        if recipe is None:
+            return portable[0].to(self.dtype)
+        shape = len(portable[0]), self._columns.size
+        return QuantizedWeight.from_portable(portable, recipe, shape, self.dtype)
 
 
 def _own_rows(key: Key, tensor: Tensor, whole: int, offset: int, rows: Cut) -> Tensor:
@@ -143,19 +164,6 @@ def _own_rows(key: Key, tensor: Tensor, whole: int, offset: int, rows: Cut) -> T
     if padding := rows.size - len(own):
         # vLLM pads the vocabulary and discards those logits. Zeros would not be valid in every format.
         return torch.cat([own, tensor[-1:].expand(padding, *tensor.shape[1:])])
-    return own
-
-
-def _own_columns(entries: Entries, recipe: Recipe | None, n: int, columns: Cut) -> Entries:
-    if columns.size == columns.whole:
-        return entries
-    if recipe is None:
-        return {"weight": entries["weight"].narrow(1, columns.start, columns.size)}
-    own = dict(entries)
-    for name, stored in stored_parts(recipe, (n, columns.size)).items():
-        if (axis := stored.split_axes[1]) is not None:
-            width = stored.shape[axis]
-            own[name] = entries[name].narrow(axis, columns.start // columns.size * width, width).contiguous()
     return own
 
 

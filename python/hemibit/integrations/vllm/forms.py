@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from hemibit import sparse
-from hemibit.checkpoint import bitmask
-from hemibit.nn.serialization import Entries, entries_of, from_entries, stored_parts, to_entries
+from hemibit.checkpoint.foreign import bitmask
+from hemibit.checkpoint.foreign.integers import Integers
+from hemibit.checkpoint.foreign.scheme import INPUT_SCALES, Scheme
+from hemibit.nn.serialization import Entries, entries_of, format_entry, from_entries, stored_parts, to_entries
+from hemibit.nn.slicing import step_of
 from hemibit.nn.weight import QuantizedWeight
 from hemibit.ops.native import FLOAT_DTYPES
 from hemibit.recipes import FP8, Recipe, SparseFP8
@@ -32,6 +35,11 @@ class Form(ABC):
     recipe: Recipe | None
     """What the layer runs as. With None it stays dense."""
 
+    @property
+    def is_by_row(self) -> bool:
+        """Whether a rank can take its rows from each tensor as that arrives. If not, it converts them all."""
+        return True
+
     @abstractmethod
     def tensors(self) -> tuple[Key, ...]: ...
 
@@ -39,10 +47,18 @@ class Form(ABC):
     def entries(self, tensors: Mapping[str, Tensor], shape: tuple[int, int]) -> Entries:
         """Checks the tensors of [N, K] whole rows, and returns them as the recipe stores them."""
 
+    def check_optional(self, key: str, tensor: Tensor) -> None:
+        """Checks a tensor that `entries` can do without, and that may arrive after it."""
+        return
+
 
 @dataclass(frozen=True)
 class Dense(Form):
     """A weight that is quantized, if at all, as it arrives."""
+
+    @property
+    def is_by_row(self) -> bool:
+        return self.recipe is None or self.recipe.format.is_row_scaled
 
     def tensors(self) -> tuple[Key, ...]:
         return (Key("weight"),)
@@ -66,12 +82,46 @@ class Codes(Form):
 
     recipe: Recipe
 
+    @property
+    def is_by_row(self) -> bool:
+        return step_of(self.recipe, 0) == 1
+
     def tensors(self) -> tuple[Key, ...]:
         parts = stored_parts(self.recipe, (0, 0)).items()
-        return tuple(Key(name, part.split_axes[0] == 0, part.required) for name, part in parts)
+        return tuple(
+            Key(name, self.is_by_row and part.split_axes[0] == 0, part.required) for name, part in parts
+        )
 
     def entries(self, tensors: Mapping[str, Tensor], shape: tuple[int, int]) -> Entries:
         return to_entries(from_entries(tensors, self.recipe, shape), self.recipe, shape)
+
+
+@dataclass(frozen=True)
+class Foreign(Form):
+    """A layer as another tool stores it. Nothing is rounded again."""
+
+    recipe: Recipe
+    scheme: Scheme
+
+    @property
+    def is_by_row(self) -> bool:
+        return False
+
+    def tensors(self) -> tuple[Key, ...]:
+        stored = {key: each.required for key, each in self.scheme.tensors(0, 0).items()}
+        return tuple(
+            Key(key, False, required)
+            for key, required in (stored | dict.fromkeys(INPUT_SCALES, False)).items()
+        )
+
+    def entries(self, tensors: Mapping[str, Tensor], shape: tuple[int, int]) -> Entries:
+        self.scheme.check(tensors, *shape)
+        entries = self.scheme.entries(tensors, *shape)
+        return entries | format_entry(self.recipe, entries["weight"].device)
+
+    def check_optional(self, key: str, tensor: Tensor) -> None:
+        if key == "g_idx" and isinstance(self.scheme, Integers):
+            self.scheme.order(tensor)
 
 
 @dataclass(frozen=True)

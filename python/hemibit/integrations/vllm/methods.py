@@ -77,6 +77,8 @@ def _report(config: Config) -> None:
     if not config.is_reported:
         config.census.check(config.selection, is_whole_model=get_pp_group().world_size == 1)
         logger.info("%s", config.census)
+        for note in config.selection.notes:
+            logger.warning("The checkpoint %s.", note)
         config.is_reported = True
 
 
@@ -98,6 +100,8 @@ class _Product(NamedTuple):
 
     weight: str
     scale: str
+    order: str | None
+    """Only for scattered groups."""
     start: int
     stop: int
     description: Description | None
@@ -106,7 +110,7 @@ class _Product(NamedTuple):
 
 
 class HemibitLinearMethod(LinearMethodBase):
-    """Runs a layer as one product, or as one for each run of its parts if their recipes differ.
+    """Runs a layer as one product, or as one for each run of its parts if they cannot all be joined.
 
     While a checkpoint loads, the layer's parameters are only mailboxes, under the names of the stored
     tensors. Their loader hands each tensor to an `Assembly`. The packed weights then take their place.
@@ -192,7 +196,7 @@ class HemibitLinearMethod(LinearMethodBase):
 
     def _install(self, layer: nn.Module, suffix: str, weight: Tensor) -> None:
         """Registers plain tensors, which vLLM can trace, capture, and overwrite in a reload."""
-        names = f"weight{suffix}", f"weight_scale{suffix}"
+        names = f"weight{suffix}", f"weight_scale{suffix}", f"weight_order{suffix}"
         memory, description, prunes = [weight], None, False
         if isinstance(weight, QuantizedWeight):
             if prunes := isinstance(recipe := weight.recipe, SparseActivationFP8):
@@ -204,7 +208,10 @@ class HemibitLinearMethod(LinearMethodBase):
         for name, tensor in zip(names, memory, strict=False):
             layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
         start = self._products[-1].stop if self._products else 0
-        self._products.append(_Product(*names, start, start + weight.shape[0], description, prunes))
+        order = names[2] if len(memory) > 2 else None
+        self._products.append(
+            _Product(*names[:2], order, start, start + weight.shape[0], description, prunes)
+        )
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if len(self._products) == 1:
@@ -221,6 +228,8 @@ class HemibitLinearMethod(LinearMethodBase):
             return F.linear(x, weight, bias)
         if product.prunes_input:
             x = functional.keep_two_of_four(x)
+        if product.order is not None:
+            x = functional.sort_columns(x, getattr(layer, product.order))
         scale = getattr(layer, product.scale)
         return functional.linear(x, weight, scale, bias, product.description, self._dtype)
 

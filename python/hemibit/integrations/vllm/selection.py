@@ -1,20 +1,22 @@
 """Which layers a `quantization_config` quantizes, and in what form the checkpoint holds them."""
 
 import copy
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Final, TypeAlias
 
+import torch
+
 from hemibit._text import some_of
-from hemibit.checkpoint import bitmask, foreign, manifest
-from hemibit.integrations.vllm.forms import Codes, Dense, ForeignFP8, Form
+from hemibit.checkpoint import foreign, manifest
+from hemibit.checkpoint.foreign import bitmask, compressed_tensors, fp8
+from hemibit.integrations.vllm.forms import Codes, Dense, Foreign, ForeignFP8, Form
 from hemibit.planning.plan import Plan
 from hemibit.quantize.blocks import KNOWN_BLOCKS
 from hemibit.quantize.patterns import Patterns, has_wildcard, matches, singles_out
 from hemibit.quantize.roles import role_by_name
-from hemibit.recipes import FP8, FPx, Recipe, SparseActivationFP8, SparseFP8, as_recipe
+from hemibit.recipes import NVFP4, Recipe, SparseActivationFP8, SparseFP8, as_recipe
 from hemibit.table_recipes import AnyRecipe, IntRows
 
 Rename: TypeAlias = Callable[[str], str | None]
@@ -25,6 +27,8 @@ _WHERE: Final = "the quantization_config"
 _USE_VLLM: Final = "leave out --quantization hemibit, and vLLM runs it on its own kernels"
 _REARRANGED: Final = ("bloom", "gpt2", "gpt_neox", "llama4", "llama4_text")
 """Types of model whose weights vLLM transposes or permutes as it loads them, which would scramble codes."""
+_INTERLEAVED: Final = ("falcon", "persimmon")
+"""Types of model whose merged Q, K and V vLLM reorders by rows, which only tensors of whole rows survive."""
 _RELU2_BLOCKS: Final = {name.split(".")[2]: children for name, children in KNOWN_BLOCKS.items()}
 
 
@@ -35,7 +39,9 @@ class Selection(ABC):
     """Whether the checkpoint holds codes, and not dense weights."""
 
     def __init__(self) -> None:
+        self.notes: Sequence[str] = ()
         self._relu2_block: tuple[str, ...] = ()
+        self._is_interleaved = False
 
     def set_model(self, config: Any) -> None:
         """Takes the language model's configuration, as transformers has it."""
@@ -44,6 +50,7 @@ class Selection(ABC):
                 f"vLLM rearranges the weights of a {config.model_type} model as it loads them, which codes "
                 "do not survive; serve the dense checkpoint with --quantization hemibit"
             )
+        self._is_interleaved = config.model_type in _INTERLEAVED
         if "relu2" in (getattr(config, key, None) for key in ("hidden_act", "mlp_hidden_act")):
             self._relu2_block = _RELU2_BLOCKS.get(config.model_type, ())
 
@@ -55,7 +62,17 @@ class Selection(ABC):
                 f"layer {name!r} has the recipe {recipe.name}, but no squared ReLU is known to come before "
                 f"it; give it {recipe.dense.name}"
             )
-        if leaf == "kv_b_proj" and isinstance(recipe, FP8 | FPx):
+        if self.is_stored and self._is_interleaved and leaf == "query_key_value" and not form.is_by_row:
+            raise ValueError(
+                f"vLLM reorders the rows of layer {name!r} as it loads them, which its codes do not survive; "
+                "serve the dense checkpoint with --quantization hemibit"
+            )
+        if (
+            leaf == "kv_b_proj"
+            and recipe
+            and recipe.fp8_activations
+            and not isinstance(recipe, SparseFP8 | SparseActivationFP8 | NVFP4)
+        ):
             # Latent attention recovers this weight by multiplying it with an identity matrix.
             exact = replace(recipe, fp8_activations=False, fast_accum=False, batch_invariant=False)
             return replace(form, recipe=exact)
@@ -208,56 +225,61 @@ class _Own(Selection):
 
 
 class _Foreign(Selection):
-    """A checkpoint in compressed-tensors' FP8 or 2:4 formats, or in transformers' and vLLM's `fp8`."""
+    """Another tool's checkpoint."""
 
     is_stored = True
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__()
-        self._settings = copy.deepcopy(dict(settings))
+        self._given = copy.deepcopy(dict(settings))
+        self._is_float32 = False
         try:
-            self._recipe, block, _ = foreign.parse(settings, _WHERE)
+            self._settings = foreign.parse(settings, _WHERE)
         except ValueError as error:
             raise ValueError(f"{error}; {_USE_VLLM}") from None
         if foreign.is_only_pruned(settings):
             raise ValueError("the model is pruned but not quantized; run hemibit convert --recipe fp8-sparse")
-        if block or settings.get("kv_cache_scheme"):
-            what = "blocks of weights" if block else "the key-value cache"
-            raise ValueError(f"hemibit cannot serve a checkpoint with scales for {what}; {_USE_VLLM}")
-        self._sparsity = self._settings.get("sparsity_config") or {}
-        self._is_by_target = "config_groups" in settings
-        groups = (self._settings.get("config_groups") or {}).values()
-        self._targets = [
-            target for each in groups for target in (each if isinstance(each, list) else each["targets"])
-        ]
-        lists = ("ignore", "ignored_layers", "modules_to_not_convert")
-        self._ignored = [name for key in lists for name in settings.get(key) or ()]
+        if not all(scheme.is_exact for scheme in self._settings.schemes):
+            raise ValueError(
+                f"hemibit serves FP8 with scales for blocks of weights of 128 x 128 only; {_USE_VLLM}"
+            )
+        if settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo"):
+            raise ValueError(
+                f"hemibit cannot serve a checkpoint with scales for the key-value cache; {_USE_VLLM}"
+            )
+        self.notes = self._settings.notes
+
+    def set_model(self, config: Any) -> None:
+        super().set_model(config)
+        self._is_float32 = getattr(config, "dtype", None) == torch.float32
 
     def check_experts(self, name: str) -> None:
-        if any(self._is_quantized(f"{name}.0.{part}") for part in ("gate_proj", "up_proj", "down_proj")):
+        if any(
+            self._settings.scheme_of(f"{name}.0.{part}") for part in ("gate_proj", "up_proj", "down_proj")
+        ):
             raise ValueError(f"hemibit cannot serve the quantized experts of {name!r}; {_USE_VLLM}")
 
     def rename(self, rename: Rename) -> None:
-        lists = self._targets, self._ignored, self._sparsity.get("targets"), self._sparsity.get("ignore")
-        for names in filter(None, lists):
+        given = self._given
+        groups = [*(given.get("config_groups") or {}).values(), given.get("sparsity_config") or {}]
+        keys = ("targets", "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+        lists = (
+            each if isinstance(each, list) else each.get(key) for each in (given, *groups) for key in keys
+        )
+        for names in {id(each): each for each in lists if each}.values():
             names[:] = [n if n == "Linear" or n.startswith("re:") else rename(n) or n for n in names]
+        self._settings = foreign.parse(given, _WHERE)
 
     def _form_of(self, name: str, is_head: bool) -> Form:
-        if not self._is_quantized(name) or (is_head and not self._is_by_target):
+        scheme = self._settings.scheme_of(name)
+        if scheme is None or (is_head and not self._settings.has_head):
             return Dense(None)
-        is_pruned = foreign.parse(self._settings, _WHERE)[2](name)
+        if not isinstance(scheme, fp8.Rows):
+            scheme = scheme.for_float32_model() if self._is_float32 else scheme
+            return Foreign(scheme.recipe, scheme)
+        is_pruned = compressed_tensors.pruned_layers(self._given)(name)
         # The sparse kernels have FP8 activations, so a weight-only layer runs on the dense ones.
-        recipe = SparseFP8() if is_pruned and self._recipe.fp8_activations else self._recipe
-        return ForeignFP8(recipe, bitmasked=is_pruned and self._sparsity.get("format") == bitmask.FORMAT)
-
-    def _is_quantized(self, name: str) -> bool:
-        if not self._is_by_target:  # these lists may give a layer's parent, or only the end of its name
-            return not any(f".{each}." in f".{name}." for each in self._ignored)
-        return _matches(name, self._targets) and not _matches(name, self._ignored)
-
-
-def _matches(name: str, targets: Iterable[str]) -> bool:
-    """Whether a linear layer is among compressed-tensors' names, classes and regular expressions."""
-    return any(
-        re.match(each[3:], name) if each.startswith("re:") else each in (name, "Linear") for each in targets
-    )
+        recipe = SparseFP8() if is_pruned and scheme.recipe.fp8_activations else scheme.recipe
+        return ForeignFP8(
+            recipe, is_pruned and self._given["sparsity_config"].get("format") == bitmask.FORMAT
+        )

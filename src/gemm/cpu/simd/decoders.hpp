@@ -1,7 +1,7 @@
 // Turns the codes of Layout::kCpuPanels into operands, in registers.
 //
-// A decoder's decode(lanes, pair) gives columns `pair` and `pair` + 16 of a block, for the kLanes rows that
-// start at `lanes` in its first plane. `pair` must be a constant once loops are unrolled. The operands are
+// A decoder's decode(block, row, pair) gives columns `pair` and `pair` + 16 of a block, for the kLanes rows
+// from `row` on, after seek() has named that block. `pair` must be a constant once loops are unrolled. The operands are
 // exact, but too small by a factor of gain(), a power of two. With more than kMaxGemvTokens tokens, the
 // sums and the decoder compete for registers, and decoding into memory first is about as fast or faster.
 #pragma once
@@ -84,18 +84,23 @@ HEMIBIT_HD Words place_codes(const std::uint8_t* lanes, int pair) {
   }
 }
 
+/// A decoder that needs nothing but a block's codes.
+struct CodesOnly {
+  HEMIBIT_HD void seek(std::int64_t /*panel*/, std::int64_t /*block*/) const {}
+};
+
 #ifdef __AVX512BW__
 
 /// Looks 32 codes at a time up in a table of bfloat16 that is held in registers.
 template <int kBits, bool kSparse>
-class TableDecoder {
+class TableDecoder : public CodesOnly {
  public:
   static constexpr std::int64_t kBlockBytes = block_bytes(kSparse ? kOctetBytes : kBits);
   static constexpr int kMaxGemvTokens = 4;
 
-  explicit TableDecoder(Format format) {
+  explicit TableDecoder(const Weight& weight) {
     // A narrow format repeats through the table, so the bits above a code need no masking.
-    const Minifloat codec = codec_of(format);
+    const Minifloat codec = codec_of(weight.format);
     for (int code = 0; code < kTableVectors * kWordsPerVector; ++code) {
       store(table_, code, static_cast<std::uint16_t>(bits_of(codec.decode(code)) >> kWordBits));
     }
@@ -103,8 +108,8 @@ class TableDecoder {
 
   [[nodiscard]] float gain() const { return 1; }
 
-  [[nodiscard]] HEMIBIT_HD Pair decode(const std::uint8_t* lanes, int pair) const {
-    return from_bfloat16(look_up(place_codes<kBits, kSparse, 0>(lanes, pair)));
+  [[nodiscard]] HEMIBIT_HD Pair decode(const std::uint8_t* block, std::int64_t row, int pair) const {
+    return from_bfloat16(look_up(place_codes<kBits, kSparse, 0>(block + (row * kLaneBytes), pair)));
   }
 
  private:
@@ -145,21 +150,21 @@ HEMIBIT_HD std::uint16_t magnitude_mask(Format format, int fraction_bits) {
 /// for f * c = 2a - c. So every magnitude is 2a - max(a, c), and no subnormal float comes into it: those are
 /// slow on many processors, and a caller may have them flushed to zero.
 template <int kBits, bool kSparse>
-class BFloat16Decoder {
+class BFloat16Decoder : public CodesOnly {
  public:
   static constexpr std::int64_t kBlockBytes = block_bytes(kSparse ? kOctetBytes : kBits);
   static constexpr int kMaxGemvTokens = 0;
 
-  explicit BFloat16Decoder(Format format)
-      : mask_(Words{} + magnitude_mask(format, BFloat16::kMantissaBits)),
-        rebias_((Words{} + static_cast<std::uint16_t>(BFloat16::kBias - codec_of(format).bias))
+  explicit BFloat16Decoder(const Weight& weight)
+      : mask_(Words{} + magnitude_mask(weight.format, BFloat16::kMantissaBits)),
+        rebias_((Words{} + static_cast<std::uint16_t>(BFloat16::kBias - codec_of(weight.format).bias))
                 << BFloat16::kMantissaBits),
-        shift_(kExponentBits - format.ebits) {}
+        shift_(kExponentBits - weight.format.ebits) {}
 
   [[nodiscard]] float gain() const { return 1; }
 
-  [[nodiscard]] HEMIBIT_HD Pair decode(const std::uint8_t* lanes, int pair) const {
-    const Words codes = place_codes<kBits, kSparse, kWordBits - kBits>(lanes, pair);
+  [[nodiscard]] HEMIBIT_HD Pair decode(const std::uint8_t* block, std::int64_t row, int pair) const {
+    const Words codes = place_codes<kBits, kSparse, kWordBits - kBits>(block + (row * kLaneBytes), pair);
     const Words base = (codes & kSignBit) | rebias_;
     const auto magnitude = as<SignedWords>((codes >> shift_) & mask_);  // SSE2 has only a signed maximum
     const SignedWords exponent_one = SignedWords{} + kExponentOne;
@@ -189,20 +194,20 @@ class BFloat16Decoder {
 ///
 /// The exponent keeps its own bias, which gain() makes up for.
 template <int kBits, bool kSparse>
-class Float16Decoder {
+class Float16Decoder : public CodesOnly {
  public:
   static constexpr std::int64_t kBlockBytes = block_bytes(kSparse ? kOctetBytes : kBits);
   static constexpr int kMaxGemvTokens = 2;
 
-  explicit Float16Decoder(Format format)
-      : mask_((Words{} + magnitude_mask(format, Float16::kMantissaBits)) | kSignBit),
-        shift_(float16_codec().ebits - format.ebits),
-        gain_(power_of_two(Float16::kBias - codec_of(format).bias)) {}
+  explicit Float16Decoder(const Weight& weight)
+      : mask_((Words{} + magnitude_mask(weight.format, Float16::kMantissaBits)) | kSignBit),
+        shift_(float16_codec().ebits - weight.format.ebits),
+        gain_(power_of_two(Float16::kBias - codec_of(weight.format).bias)) {}
 
   [[nodiscard]] float gain() const { return gain_; }
 
-  [[nodiscard]] HEMIBIT_HD Pair decode(const std::uint8_t* lanes, int pair) const {
-    const Words codes = place_codes<kBits, kSparse, kWordBits - kBits, load_halves>(lanes, pair);
+  [[nodiscard]] HEMIBIT_HD Pair decode(const std::uint8_t* block, std::int64_t row, int pair) const {
+    const Words codes = place_codes<kBits, kSparse, kWordBits - kBits, load_halves>(block + (row * kLaneBytes), pair);
     const auto halves = as<__m256i>(as<Words>(as<SignedWords>(codes) >> shift_) & mask_);
     const Floats low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
     const Floats high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));

@@ -10,6 +10,10 @@
 #include "gemm/cpu/simd/decoders.hpp"
 #include "runtime/cpu/vectors.hpp"
 
+#ifndef __AVX512BF16__
+#include "gemm/cpu/simd/group_decoders.hpp"
+#endif
+
 namespace hemibit::cpu::HEMIBIT_CPU_TARGET {
 namespace {
 
@@ -73,7 +77,9 @@ void write_outputs(const Pass& pass, std::int64_t panel, std::int64_t first_toke
   visit(pass.y.dtype, [&]<class T>(T) {
     const std::int64_t first_row = panel * kPanelRows;
     const std::int64_t rows = smaller(kPanelRows, pass.weight.n - first_row);
-    const float* scale = pass.weight.scale + first_row;
+    float scale[kPanelRows];
+    const bool is_by_row = has_row_scales(pass.weight.format);  // a decoder applies the scales of blocks
+    for (std::int64_t row = 0; row < rows; ++row) scale[row] = is_by_row ? pass.weight.scale[first_row + row] : 1;
     float bias[kPanelRows] = {};
     if (pass.bias != nullptr) {
       for (std::int64_t row = 0; row < rows; ++row) bias[row] = widen(load<T>(pass.bias, first_row + row));
@@ -130,7 +136,7 @@ HEMIBIT_HD void multiply_block(const Decoder& decoder, const std::uint8_t* block
     for (int pair = 0; pair < kBlockPairs; ++pair) {
 #pragma GCC unroll 8
       for (int vector = 0; vector < kVectors; ++vector) {
-        const Pair w = decoder.decode(block + ((row + (vector * kLanes)) * kLaneBytes), pair);
+        const Pair w = decoder.decode(block, row + (vector * kLanes), pair);
 #pragma GCC unroll 8
         for (int i = 0; i < kStepsPerPair * kTokens; ++i) {
           const int step = i / kTokens;
@@ -150,13 +156,14 @@ void gemv(const Pass& pass, std::int64_t first_panel, std::int64_t end_panel) {
   if constexpr (kTokens > 1) {
     if (pass.y.rows < kTokens) return gemv<Decoder, kTokens - 1>(pass, first_panel, end_panel);
   }
-  const Decoder decoder(pass.weight.format);
+  Decoder decoder(pass.weight);
   const std::int64_t blocks = count_blocks(pass.weight.k);
   const std::uint8_t* codes = pass.weight.codes + (first_panel * blocks * Decoder::kBlockBytes);
   for (std::int64_t panel = first_panel; panel < end_panel; ++panel) {
     alignas(kVectorBytes) PanelAccumulators acc[kTokens] = {};
     for (std::int64_t block = 0; block < blocks; ++block, codes += Decoder::kBlockBytes) {
       prefetch<Cache::kL1>(codes, kGemvPrefetchBytes, Decoder::kBlockBytes);
+      decoder.seek(panel, block);
       multiply_block<kTokens>(decoder, codes, packed_block(pass, 0, block), acc);
     }
     write_outputs(pass, panel, 0, kTokens, acc, decoder.gain());
@@ -171,7 +178,7 @@ HEMIBIT_HD void decode_block(const Decoder& decoder, const std::uint8_t* __restr
   for (std::int64_t row = 0; row < kPanelRows; row += kLanes) {
 #pragma GCC unroll 16
     for (int pair = 0; pair < kBlockPairs; ++pair) {
-      const Pair w = decoder.decode(block + (row * kLaneBytes), pair);
+      const Pair w = decoder.decode(block, row, pair);
       for (int step = 0; step < kStepsPerPair; ++step) {
         store(out[(pair * kStepsPerPair) + step] + row, 0, w.steps[step]);
       }
@@ -231,7 +238,7 @@ template <int kTokens = kMaxTileTokens>
 template <class Decoder>
 void gemm(const Pass& pass, std::int64_t panel, std::int64_t first_token, std::int64_t tokens,
           GemmScratch& scratch) {
-  const Decoder decoder(pass.weight.format);
+  Decoder decoder(pass.weight);
   const std::int64_t blocks = count_blocks(pass.weight.k);
   const std::uint8_t* codes = pass.weight.codes + (panel * blocks * Decoder::kBlockBytes);
   const auto tiles = ceil_div<std::int64_t>(tokens, kMaxTileTokens);
@@ -241,6 +248,7 @@ void gemm(const Pass& pass, std::int64_t panel, std::int64_t first_token, std::i
   for (std::int64_t block = 0; block < blocks; block += kBlocksPerSlab) {
     const std::int64_t steps = smaller(kSlabSteps, (blocks - block) * kStepsPerBlock);
     for (std::int64_t step = 0; step < steps; step += kStepsPerBlock, codes += Decoder::kBlockBytes) {
+      decoder.seek(panel, block + (step / kStepsPerBlock));
       decode_block(decoder, codes, scratch.weights + step);
     }
     const Operand* x = packed_block(pass, first_token, block);
@@ -273,7 +281,26 @@ LinearKernels kernels_with() {
   return kernels;
 }
 
-/// The kernels for a format of kMinBits to 8 bits.
+#ifndef __AVX512BF16__
+template <int kMinBits = 2>
+LinearKernels integer_kernels(int bits) {
+  if constexpr (kMinBits < 8) {
+    if (bits > kMinBits) return integer_kernels<kMinBits + 1>(bits);
+  }
+  return kernels_with<IntegerDecoder<kMinBits>>();
+}
+
+/// The kernels for a format that `fits_panels` and is no row-scaled minifloat.
+template <template <int, bool> class Decoder>
+LinearKernels scaling_kernels(Format format) {
+  if (is_integer(format)) return integer_kernels(format.bits());
+  if (format.bits() == 4) return kernels_with<ScalingDecoder<Decoder<4, false>>>();
+  if (format.bits() == 6) return kernels_with<ScalingDecoder<Decoder<6, false>>>();
+  return kernels_with<ScalingDecoder<Decoder<8, false>>>();
+}
+#endif
+
+/// The kernels for a row-scaled minifloat of kMinBits to 8 bits.
 template <template <int, bool> class Decoder, int kMinBits = 3>
 LinearKernels kernels_for(Format format) {
   if constexpr (kMinBits < 8) {
@@ -287,18 +314,21 @@ LinearKernels kernels_for(Format format) {
 }  // namespace
 
 LinearKernels linear_kernels(Format format, [[maybe_unused]] DType activations) {
+  const bool scales = !is_row_scaled_minifloat(format);
 #ifdef __AVX512BF16__
-  if (activations != DType::kBFloat16) return avx512::linear_kernels(format, activations);
-#endif
-#ifdef __AVX512BW__
+  // bfloat16 cannot hold a scaled weight exactly.
+  if (activations != DType::kBFloat16 || scales) return avx512::linear_kernels(format, activations);
   return kernels_for<TableDecoder>(format);
+#elif defined(__AVX512BW__)
+  return scales ? scaling_kernels<TableDecoder>(format) : kernels_for<TableDecoder>(format);
 #elif defined(__AVX2__)
+  if (scales) return scaling_kernels<Float16Decoder>(format);
   // With as many exponent bits as float16, the top codes would read as infinity and NaN.
   constexpr int kWide = float16_codec().ebits;
   return format.ebits < kWide ? kernels_for<Float16Decoder>(format)
                               : kernels_for<BFloat16Decoder, 1 + kWide>(format);
 #else
-  return kernels_for<BFloat16Decoder>(format);
+  return scales ? scaling_kernels<BFloat16Decoder>(format) : kernels_for<BFloat16Decoder>(format);
 #endif
 }
 

@@ -147,21 +147,25 @@ float quantize(Format format, DType dtype, const void* w, std::int64_t count, in
 }
 
 template <class T>
-void dequantize_row(Format format, int width, const std::uint8_t* row, std::int64_t count, float scale,
+void dequantize_row(Format format, int width, const std::uint8_t* row, std::int64_t count, std::uint32_t zero_point, float scale,
                     void* out) {
   for (std::int64_t col = 0; col < count; col += kChunkCols) {
     const std::int64_t cols = smaller(kChunkCols, count - col);
     std::uint8_t codes[kChunkCols] = {};
     float decoded[kChunkCols];
     read_codes(row + row_bytes(width, col), cols, width, codes);
-    decode(format, codes, cols, decoded);
+    if (is_integer(format)) {
+      for (std::int64_t i = 0; i < cols; ++i) decoded[i] = element_value(format, codes[i], zero_point);
+    } else {
+      decode(format, codes, cols, decoded);
+    }
     for (std::int64_t i = 0; i < cols; ++i) store(out, col + i, scaled<T>(decoded[i], scale));
   }
 }
 
-void dequantize(Format format, int width, const std::uint8_t* codes, std::int64_t count, float scale,
+void dequantize(Format format, int width, const std::uint8_t* codes, std::int64_t count, std::uint32_t zero_point, float scale,
                 DType dtype, void* out) {
-  visit(dtype, [&]<class T>(T) { dequantize_row<T>(format, width, codes, count, scale, out); });
+  visit(dtype, [&]<class T>(T) { dequantize_row<T>(format, width, codes, count, zero_point, scale, out); });
 }
 
 }  // namespace
