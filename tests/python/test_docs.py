@@ -24,7 +24,7 @@ import hemibit as hb
 from hemibit import parallel
 from hemibit.checkpoint import manifest
 from hemibit.cli import app, main
-from hemibit.console import output
+from hemibit.console import progress
 from hemibit.integrations.vllm.selection import DEFAULT, select
 
 PROGRAM = typer.main.get_command(app)
@@ -155,7 +155,7 @@ def test_a_long_command_starts(arguments, workspace, monkeypatch):
         raise Started
 
     arguments = list(map(with_available_models, arguments))
-    monkeypatch.setattr(output, "note", stop)
+    monkeypatch.setattr(progress, "note", stop)
     with suppress(Started):
         assert main(arguments) == 0  # some have no progress to report
 
