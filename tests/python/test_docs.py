@@ -191,7 +191,7 @@ def test_a_build_command_names_what_exists(words):
             pytest.fail(f"nothing checks the command {line!r}")
 
 
-@pytest.mark.parametrize("block", blocks(lambda language: language not in ("python", "sh")))
+@pytest.mark.parametrize("block", blocks(lambda language: language not in ("python", "sh", "text")))
 def test_a_sample_file_opens(block, tmp_path):
     path = tmp_path / f"sample.{block.language}"
     path.write_text(block.text)

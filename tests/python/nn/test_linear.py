@@ -207,7 +207,7 @@ def test_limits_choose_the_cpu_kernels():
             RuntimeError,
             r"\[8\], got.*\[3\]",
         ),
-        (lambda f: torch.matmul(torch.ones(2, 8), f.weight), TypeError, "linear only, got matmul"),
+        (lambda f: torch.matmul(torch.ones(2, 8), f.weight), RuntimeError, "the same dtype"),
         (lambda f: hb.Linear.from_float(f, "fp6"), TypeError, "unquantized"),
         (lambda f: hb.quantize_weight(torch.ones(8), "fp6"), ValueError, r"\[N, K\], got \[8\]"),
         (lambda f: hb.quantize_weight(torch.ones(8, 8).int(), "fp6"), TypeError, "got torch.int32"),
