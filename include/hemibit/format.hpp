@@ -84,11 +84,13 @@ inline constexpr Format kFp8E5M2{5, 2, Family::kFp8};
 inline constexpr Format kSparseFp8{4, 3, Family::kFp8Sparse};
 inline constexpr Format kMxFp4{.ebits = 2, .mbits = 1, .groups = {32, GroupScale::kE8M0}};
 inline constexpr Format kMxFp6{.ebits = 2, .mbits = 3, .groups = {32, GroupScale::kE8M0}};
-inline constexpr Format kMxFp8{.ebits = 4, .mbits = 3, .family = Family::kFp8, .groups = {32, GroupScale::kE8M0}};
+inline constexpr Format kMxFp8{
+    .ebits = 4, .mbits = 3, .family = Family::kFp8, .groups = {32, GroupScale::kE8M0}};
 inline constexpr Format kNvFp4{.ebits = 2, .mbits = 1, .groups = {16, GroupScale::kE4M3}};
 inline constexpr Format kBlockFp8{.ebits = 4, .mbits = 3, .family = Family::kFp8, .scaling = {128, 128}};
 /// The activations that go with kBlockFp8.
-inline constexpr Format kBlockFp8Activations{.ebits = 4, .mbits = 3, .family = Family::kFp8, .scaling = {1, 128}};
+inline constexpr Format kBlockFp8Activations{
+    .ebits = 4, .mbits = 3, .family = Family::kFp8, .scaling = {1, 128}};
 
 /// Integers of 2 to 8 bits. A `group_size` of 0 leaves only the row's scale.
 constexpr Format int_format(int bits, int group_size = 0, bool zero_points = false) {
@@ -100,7 +102,8 @@ constexpr Format int_format(int bits, int group_size = 0, bool zero_points = fal
 /// Such as "e3m2", "int4 in groups of 128", or "e4m3fn" and "e5m2 (OCP)" for FP8.
 std::string name_of(Format format);
 
-/// Rounds each element to the nearest code of a minifloat, ties to even, saturating. `codes` is [rows, cols], a code a byte.
+/// Rounds each element to the nearest code of a minifloat, ties to even, saturating. `codes` is [rows, cols],
+/// a code a byte.
 void encode(const Context& context, Format format, ConstMatrix x, std::uint8_t* codes);
 
 /// The exact value of each of `count` minifloat codes. Bits above the format's width are ignored.

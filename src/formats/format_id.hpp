@@ -17,11 +17,12 @@ inline Format format_from_id(std::int64_t id) {
     id >>= bits;
     return field;
   };
-  return {.ebits = next(4),
-          .mbits = next(4),
-          .family = static_cast<Family>(next(4)),
-          .scaling = {.rows = next(14), .cols = next(14)},
-          .groups = {.size = next(16), .scale = static_cast<GroupScale>(next(4)), .zero_points = next(1) != 0}};
+  return {
+      .ebits = next(4),
+      .mbits = next(4),
+      .family = static_cast<Family>(next(4)),
+      .scaling = {.rows = next(14), .cols = next(14)},
+      .groups = {.size = next(16), .scale = static_cast<GroupScale>(next(4)), .zero_points = next(1) != 0}};
 }
 
 }  // namespace hemibit

@@ -28,9 +28,8 @@ class GroupWriter {
       const Range range = range_of(group);
       const std::uint32_t scale_bits = group_scale(group, range, row_scale);
       const float scale = decode_group_scale(format_.groups.scale, scale_bits);
-      const std::uint32_t zero_point = format_.groups.zero_points
-                                           ? integer_code(-range.low / row_scale / scale, 0)
-                                           : middle_code(format_);
+      const std::uint32_t zero_point =
+          format_.groups.zero_points ? integer_code(-range.low / row_scale / scale, 0) : middle_code(format_);
       store_group(grid_, tail, group, {scale_bits, zero_point});
       write_codes(group, row_scale, scale, zero_point, row, error);
     }

@@ -12,7 +12,8 @@ namespace hemibit {
 namespace {
 
 void check_layer_format(Format format) {
-  require(format.bits() >= 3 || is_integer(format), "a layer's format needs 3 to 8 bits, got ", format.bits());
+  require(format.bits() >= 3 || is_integer(format), "a layer's format needs 3 to 8 bits, got ",
+          format.bits());
   require(format.element() != kFp8E5M2, "a layer's FP8 weights must be e4m3, got e5m2");
 }
 

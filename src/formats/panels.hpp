@@ -16,7 +16,8 @@
 // columns (j, j + 16) for all of those rows. Each lane sums its own output; nothing is added across lanes.
 //
 // The groups of a format follow all of its codes, panel by panel and then along K. Each has the 64 scales of
-// the panel's rows, and then their zero points. Those of at most four bits lie two in a byte: rows r and r + 32.
+// the panel's rows, and then their zero points. Those of at most four bits lie two in a byte: rows r and r
+// + 32.
 #pragma once
 
 #include <cstdint>
@@ -73,7 +74,8 @@ HEMIBIT_HD StoredGroup load_panel_group(const Weight& panels, const PanelGroups&
   const std::int64_t panel = row / kPanelRows;
   const std::int64_t lane = row % kPanelRows;
   const std::uint8_t* const scale = panels.codes + grid.scales(panel, group) + (lane * grid.scale_bytes);
-  StoredGroup stored{static_cast<std::uint32_t>(read_bytes(scale, grid.scale_bytes)), middle_code(panels.format)};
+  StoredGroup stored{static_cast<std::uint32_t>(read_bytes(scale, grid.scale_bytes)),
+                     middle_code(panels.format)};
   if (grid.zero_point_bytes > 0) {
     const std::uint32_t byte = panels.codes[grid.zero_points(panel, group) + (lane % grid.zero_point_bytes)];
     stored.zero_point = (byte >> (4 * (lane / grid.zero_point_bytes))) & ((1U << grid.zero_point_bits) - 1);

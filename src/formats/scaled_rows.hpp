@@ -90,7 +90,8 @@ HEMIBIT_HD StoredGroup load_group(Format format, const GroupGrid& grid, const st
 }
 
 /// A row's groups must be stored in order, because their zero points share bytes.
-HEMIBIT_HD void store_group(const GroupGrid& grid, std::uint8_t* tail, std::int64_t group, StoredGroup stored) {
+HEMIBIT_HD void store_group(const GroupGrid& grid, std::uint8_t* tail, std::int64_t group,
+                            StoredGroup stored) {
   write_bytes(tail + (group * grid.scale_bytes), grid.scale_bytes, stored.scale_bits);
   if (grid.zero_point_bits == 0) return;
   const std::int64_t bit = group * grid.zero_point_bits;

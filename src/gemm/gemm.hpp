@@ -60,7 +60,8 @@ struct Gemm {
   /// Whether the kernel gets two operands that `as_fp8` can describe.
   [[nodiscard]] bool is_fp8() const {
     const auto fits = [](Format format) {
-      return is_ocp_fp8(format) && !has_groups(format) && format.scaling.rows <= 1 && format.scaling.cols == 0;
+      return is_ocp_fp8(format) && !has_groups(format) && format.scaling.rows <= 1 &&
+             format.scaling.cols == 0;
     };
     const bool is_readable = w.format.is_sparse() ? w.layout == Layout::kCudaSparse : is_row_major(w.layout);
     return x.form != Input::Form::kFloats && fits(x.quantized.format) &&

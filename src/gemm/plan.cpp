@@ -43,8 +43,8 @@ void Plan::describe_quantized_input() {
   const bool compresses = gemm_.x.form == Input::Form::kSparsify && kernel_->wants_compressed_input(gemm_);
   if (compresses) x.format.sparsity = Sparsity::kTwoOfFour;
 
-  // On a GPU the quantizer of whole tokens pads rows with zeros, as the FP8 weight layouts do. Counting that padding as
-  // columns gives cuBLASLt a K that it takes.
+  // On a GPU the quantizer of whole tokens pads rows with zeros, as the FP8 weight layouts do. Counting that
+  // padding as columns gives cuBLASLt a K that it takes.
   x.n = gemm_.m();
   const bool is_padded = context_.device == Device::kCuda && is_row_scaled_minifloat(x.format);
   x.k = is_padded ? aligned_row_bytes(gemm_.w.k) : gemm_.w.k;
@@ -54,7 +54,8 @@ void Plan::describe_quantized_input() {
   x.layout = x.format.is_sparse() ? Layout::kCudaSparse : Layout::kBytes;
   x.stride = x.format.is_sparse() ? grid.stride() : x.k;
   scales_offset_ = round_up(x.n * x.stride, kWorkspaceAlignment);
-  meta_offset_ = scales_offset_ + round_up(ScaleGrid(x.format, x.n, x.k).count() * size_of(DType::kFloat32), kWorkspaceAlignment);
+  meta_offset_ = scales_offset_ + round_up(ScaleGrid(x.format, x.n, x.k).count() * size_of(DType::kFloat32),
+                                           kWorkspaceAlignment);
   outputs_offset_ = meta_offset_ + (compresses ? grid.meta_bytes() : 0);
 }
 

@@ -60,7 +60,8 @@ void repack(const Context& context, const Weight& from, Layout to, std::uint8_t*
   require(to == Layout::kRows ? is_device_specific(from.layout) || compresses
                               : from.layout == Layout::kRows && is_device_specific(to),
           "repack goes between rows and a resident layout, got ", name_of(from.layout), " to ", name_of(to));
-  if (from.n > 0 && (from.k > 0 || has_groups(from.format))) HEMIBIT_DISPATCH(repack, context, from, to, codes);
+  if (from.n > 0 && (from.k > 0 || has_groups(from.format)))
+    HEMIBIT_DISPATCH(repack, context, from, to, codes);
 }
 
 void dequantize(const Context& context, const Weight& weight, Matrix out, std::int64_t first_row) {
@@ -72,8 +73,9 @@ void dequantize(const Context& context, const Weight& weight, Matrix out, std::i
   require(out.cols == weight.k && out.rows <= weight.n - first_row, "out must be at most [",
           weight.n - first_row, ", ", weight.k, "] with whole rows, got [", out.rows, ", ", out.cols, "]");
   if (out.rows == 0 || out.cols == 0) return;
-  is_row_scaled_minifloat(weight.format) || is_device_specific(weight.layout) ? HEMIBIT_DISPATCH(dequantize, context, weight, out, first_row)
-                                         : general_dequantize(context, weight, out, first_row);
+  is_row_scaled_minifloat(weight.format) || is_device_specific(weight.layout)
+      ? HEMIBIT_DISPATCH(dequantize, context, weight, out, first_row)
+      : general_dequantize(context, weight, out, first_row);
 }
 
 }  // namespace hemibit

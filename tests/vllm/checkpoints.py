@@ -1,6 +1,7 @@
 """Small random models, and their checkpoints in each form that the plugin reads."""
 
 import json
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,6 +11,7 @@ import hemibit as hb
 from hemibit.cli import main
 from hemibit.measure import shapes
 
+OTHER_TOOLS = Path(__file__).resolve().parents[1] / "data" / "checkpoints"
 _COMMON = {
     "num_hidden_layers": 2,
     "hidden_size": 256,

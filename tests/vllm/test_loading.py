@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import shutil
 import weakref
 
 import checkpoints
@@ -9,7 +10,7 @@ import loading
 import pytest
 import torch
 import vllm
-from checkpoints import MIXED, asking_for, converted, exported, in_transformers
+from checkpoints import MIXED, OTHER_TOOLS, asking_for, converted, exported, in_transformers
 from loading import linear_layers, load, product, quantized_layers
 from safetensors.torch import load_file
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
@@ -17,12 +18,14 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 import hemibit as hb
+from hemibit.cli import main
 from hemibit.integrations.vllm import OLDEST
 from hemibit.integrations.vllm.forms import Dense
 
 RECIPES = [
     *("fp6", "e2m1", "e2m2", "e2m3", "e1m1", "e3m3", "e4m3", "fp8-a16"),
     *("fp8", "fp8-fast", "fp8-invariant", "fp6-a8", "fp8-sparse", "fp8-sparse-e5m2"),
+    *("int4-g128", "int4-g32-zp", "int8", "int4-g64-scattered", "mxfp4-a8", "mxfp8", "nvfp4", "fp8-block"),
 ]
 PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -122,6 +125,45 @@ def test_ranks_get_the_codes_that_convert_gives(llama, tmp_path, recipe, ranks):
     assert_split_as_dense(folder, tmp_path / "dense", ranks)
     last = ranks - 1, ranks
     assert_same_tensors(load(llama, last, **asking_for(recipe, prune=True)), load(folder, last))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "ranks"), [("int4-g32-zp", 4), ("mxfp6", 2), ("nvfp4", 2), ("fp8-block-a16", 2)]
+)
+def test_groups_and_blocks_are_cut_between_their_scales_in_each_way_of_loading(tmp_path, recipe, ranks):
+    source = checkpoints.dense(tmp_path / "source", intermediate_size=512, num_hidden_layers=1)
+    folder, rank = converted(source, tmp_path / "converted", {"*": recipe, "lm_head": recipe}), (1, ranks)
+    assert_split_as_dense(folder, tmp_path / "dense", ranks)
+    assert_same_tensors(
+        load(source, rank, **asking_for({"*": recipe, "lm_head": recipe})), load(folder, rank)
+    )
+    theirs = load(exported(folder, tmp_path / "exported", recipe), rank, quantization="hemibit")
+    for layer, same in zip(
+        *(linear_layers(each).values() for each in (theirs, load(folder, rank))), strict=True
+    ):
+        x = torch.randn(3, loading.width(layer))
+        torch.testing.assert_close(product(layer, x), product(same, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantizes activations")
+@pytest.mark.parametrize("source", sorted(OTHER_TOOLS.iterdir()), ids=lambda path: path.name)
+def test_another_tools_checkpoint_computes_as_its_conversion(tmp_path, source):
+    assert main(["convert", str(source), str(tmp_path / "converted")]) == 0
+    model = load(source, quantization="hemibit", max_model_len=16)
+    assert len(quantized_layers(model)) == 4
+    assert_computes_as(model, in_transformers(tmp_path / "converted", dtype=torch.float32))
+
+
+def test_merged_layers_whose_global_scales_differ_stay_exact(tmp_path):
+    source = shutil.copytree(OTHER_TOOLS / "modelopt-nvfp4", tmp_path / "source")
+    checkpoints.edit_tensors(source, lambda t: t["model.layers.0.self_attn.k_proj.weight_scale_2"].mul_(1.7))
+    reference = in_transformers(converted(source, tmp_path / "converted", "nvfp4"), dtype=torch.float32)
+    assert_computes_as(load(source, quantization="hemibit", max_model_len=16), reference)
+
+
+def test_zero_points_are_cut_from_layers_that_are_stored_merged(tmp_path):
+    folder = converted(checkpoints.dense(tmp_path / "source", "phi3"), tmp_path / "converted", "int4-g32-zp")
+    assert_split_as_dense(folder, tmp_path / "dense", 2)
 
 
 @pytest.mark.parametrize("kind", ["phi3", "falcon"])

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hemibit.bench import columns, floor
+from hemibit.bench import columns, floor, pytorch_int4
 from hemibit.bench.driver import Rows, Suite, many, switch
 from hemibit.bench.layers import (
     LLAMA_70B,
@@ -170,12 +170,17 @@ def _time_on_cpu(dense: nn.Linear, table: list[list[Case]]) -> Iterator[Row]:
         variants: dict[object, Call] = {
             name: partial(F.linear, x.to(w.dtype), w) for name, w in baselines.items()
         }
-        for case, read in zip(cases, reads, strict=True):
+        rivals = [pytorch_int4.calls(case.layer.recipe, dense.weight.shape, x) for case in cases]
+        for case, read, own in zip(cases, reads, rivals, strict=True):
             variants |= {case.layer: partial(case.layer, x), read: read}
+            variants |= {(name, case.layer): call for name, call in own.items()}
         times = timer.cpu_times(variants)
-        faster = min(baselines, key=lambda name: times[name].us)
-        for case, read in zip(cases, reads, strict=True):
-            yield _row(case, f"PyTorch {faster}", times[faster], times[case.layer], times[read].us)
+        for case, read, own in zip(cases, reads, rivals, strict=True):
+            theirs = {name: times[name] for name in baselines} | {
+                name: times[name, case.layer] for name in own
+            }
+            faster = min(theirs, key=lambda name: theirs[name].us)
+            yield _row(case, f"PyTorch {faster}", theirs[faster], times[case.layer], times[read].us)
 
 
 _CASE: list[Column[Row]] = [

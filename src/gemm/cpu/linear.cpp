@@ -33,11 +33,13 @@ KernelPlan plan(const Context& context, const Gemm& gemm) {
 }
 
 /// Quantizes each run of a token that shares a scale, and writes its values as float32.
-void round_runs(const RowKernels& kernels, Format format, ConstMatrix x, std::int64_t token, std::uint8_t* values) {
+void round_runs(const RowKernels& kernels, Format format, ConstMatrix x, std::int64_t token,
+                std::uint8_t* values) {
   std::array<std::uint8_t, kBlockFp8Activations.scaling.cols> codes{};
   for (std::int64_t col = 0; col < x.cols; col += std::ssize(codes)) {
     const std::int64_t count = std::min<std::int64_t>(std::ssize(codes), x.cols - col);
-    const float scale = kernels.quantize(format, x.dtype, address_of(x, token, col), count, format.bits(), codes.data(), nullptr);
+    const float scale = kernels.quantize(format, x.dtype, address_of(x, token, col), count, format.bits(),
+                                         codes.data(), nullptr);
     kernels.dequantize(format, format.bits(), codes.data(), count, 0, scale, DType::kFloat32,
                        values + (col * size_of(DType::kFloat32)));
   }

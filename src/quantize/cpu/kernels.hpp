@@ -17,8 +17,8 @@ struct RowKernels {
   float (*quantize)(Format format, DType dtype, const void* w, std::int64_t count, int width,
                     std::uint8_t* codes, RowError* error);
   /// Only integers have a zero point.
-  void (*dequantize)(Format format, int width, const std::uint8_t* codes, std::int64_t count, std::uint32_t zero_point, float scale,
-                     DType dtype, void* out);
+  void (*dequantize)(Format format, int width, const std::uint8_t* codes, std::int64_t count,
+                     std::uint32_t zero_point, float scale, DType dtype, void* out);
 };
 
 namespace portable {

@@ -24,7 +24,15 @@ inline constexpr std::array kBlockFormats{
 };
 
 inline constexpr std::array kGroupFormats{
-    int_format(4, 128), int_format(4, 32, true), int_format(8), int_format(3, 0, true), kMxFp4, kMxFp6, kMxFp8, kNvFp4, kBlockFp8,
+    int_format(4, 128),
+    int_format(4, 32, true),
+    int_format(8),
+    int_format(3, 0, true),
+    kMxFp4,
+    kMxFp6,
+    kMxFp8,
+    kNvFp4,
+    kBlockFp8,
     Format{.mbits = 3, .family = Family::kInt, .groups = {64, GroupScale::kFloat32}},
 };
 

@@ -1,9 +1,10 @@
 // Turns the codes of Layout::kCpuPanels into operands, in registers.
 //
 // A decoder's decode(block, row, pair) gives columns `pair` and `pair` + 16 of a block, for the kLanes rows
-// from `row` on, after seek() has named that block. `pair` must be a constant once loops are unrolled. The operands are
-// exact, but too small by a factor of gain(), a power of two. With more than kMaxGemvTokens tokens, the
-// sums and the decoder compete for registers, and decoding into memory first is about as fast or faster.
+// from `row` on, after seek() has named that block. `pair` must be a constant once loops are unrolled. The
+// operands are exact, but too small by a factor of gain(), a power of two. With more than kMaxGemvTokens
+// tokens, the sums and the decoder compete for registers, and decoding into memory first is about as fast or
+// faster.
 #pragma once
 
 #include <cstdint>
@@ -207,7 +208,8 @@ class Float16Decoder : public CodesOnly {
   [[nodiscard]] float gain() const { return gain_; }
 
   [[nodiscard]] HEMIBIT_HD Pair decode(const std::uint8_t* block, std::int64_t row, int pair) const {
-    const Words codes = place_codes<kBits, kSparse, kWordBits - kBits, load_halves>(block + (row * kLaneBytes), pair);
+    const Words codes =
+        place_codes<kBits, kSparse, kWordBits - kBits, load_halves>(block + (row * kLaneBytes), pair);
     const auto halves = as<__m256i>(as<Words>(as<SignedWords>(codes) >> shift_) & mask_);
     const Floats low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
     const Floats high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));

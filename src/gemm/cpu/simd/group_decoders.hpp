@@ -33,10 +33,13 @@ class BlockScales {
 
   /// Scales the operands of a vector of rows.
   [[nodiscard]] HEMIBIT_HD Pair apply(std::int64_t row, Floats low, Floats high) const {
-    return {as<Operands>(low * load<Floats>(scales_[0] + row)), as<Operands>(high * load<Floats>(scales_[1] + row))};
+    return {as<Operands>(low * load<Floats>(scales_[0] + row)),
+            as<Operands>(high * load<Floats>(scales_[1] + row))};
   }
 
-  [[nodiscard]] HEMIBIT_HD Words zero_points(std::int64_t row) const { return load<Words>(zero_points_[row]); }
+  [[nodiscard]] HEMIBIT_HD Words zero_points(std::int64_t row) const {
+    return load<Words>(zero_points_[row]);
+  }
 
  private:
   /// A run is the columns that share their scales. One may end in the middle of the block.
@@ -58,7 +61,8 @@ class BlockScales {
     const std::uint8_t* __restrict in = weight_.codes + groups_.scales(panel_, run);
     const auto decode_all = [&]<class Bits>(GroupScale type, Bits) __attribute__((always_inline)) {
       const float factor = factor_;
-      for (int row = 0; row < kPanelRows; ++row) out[row] = decode_group_scale(type, load<Bits>(in, row)) * factor;
+      for (int row = 0; row < kPanelRows; ++row)
+        out[row] = decode_group_scale(type, load<Bits>(in, row)) * factor;
     };
     switch (weight_.format.groups.scale) {
       case GroupScale::kFloat16:
@@ -72,7 +76,8 @@ class BlockScales {
       case GroupScale::kNone:
         break;
     }
-    const float scale = has_row_scales(weight_.format) ? 1 : weight_.scale[blocks_.index(panel_ * kPanelRows, run * run_)];
+    const float scale =
+        has_row_scales(weight_.format) ? 1 : weight_.scale[blocks_.index(panel_ * kPanelRows, run * run_)];
     for (int row = 0; row < kPanelRows; ++row) out[row] = scale * factor_;
   }
 

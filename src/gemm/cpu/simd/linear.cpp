@@ -79,7 +79,8 @@ void write_outputs(const Pass& pass, std::int64_t panel, std::int64_t first_toke
     const std::int64_t rows = smaller(kPanelRows, pass.weight.n - first_row);
     float scale[kPanelRows];
     const bool is_by_row = has_row_scales(pass.weight.format);  // a decoder applies the scales of blocks
-    for (std::int64_t row = 0; row < rows; ++row) scale[row] = is_by_row ? pass.weight.scale[first_row + row] : 1;
+    for (std::int64_t row = 0; row < rows; ++row)
+      scale[row] = is_by_row ? pass.weight.scale[first_row + row] : 1;
     float bias[kPanelRows] = {};
     if (pass.bias != nullptr) {
       for (std::int64_t row = 0; row < rows; ++row) bias[row] = widen(load<T>(pass.bias, first_row + row));

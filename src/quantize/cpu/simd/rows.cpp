@@ -147,8 +147,8 @@ float quantize(Format format, DType dtype, const void* w, std::int64_t count, in
 }
 
 template <class T>
-void dequantize_row(Format format, int width, const std::uint8_t* row, std::int64_t count, std::uint32_t zero_point, float scale,
-                    void* out) {
+void dequantize_row(Format format, int width, const std::uint8_t* row, std::int64_t count,
+                    std::uint32_t zero_point, float scale, void* out) {
   for (std::int64_t col = 0; col < count; col += kChunkCols) {
     const std::int64_t cols = smaller(kChunkCols, count - col);
     std::uint8_t codes[kChunkCols] = {};
@@ -163,8 +163,8 @@ void dequantize_row(Format format, int width, const std::uint8_t* row, std::int6
   }
 }
 
-void dequantize(Format format, int width, const std::uint8_t* codes, std::int64_t count, std::uint32_t zero_point, float scale,
-                DType dtype, void* out) {
+void dequantize(Format format, int width, const std::uint8_t* codes, std::int64_t count,
+                std::uint32_t zero_point, float scale, DType dtype, void* out) {
   visit(dtype, [&]<class T>(T) { dequantize_row<T>(format, width, codes, count, zero_point, scale, out); });
 }
 

@@ -45,7 +45,8 @@ TEST_P(CpuGroups, TheProductIsThatOfTheDequantizedWeightWhateverTheBatch) {
       const Dense y = run(many, panels, &bias, threaded(2));
       expect_product(y, many, restored(rows), &bias);
       for (const std::int64_t m : {1, 2}) {
-        const Dense few = Dense(many.dtype, m, k).fill([&](auto row, auto col) { return many.get(row, col); });
+        const Dense few =
+            Dense(many.dtype, m, k).fill([&](auto row, auto col) { return many.get(row, col); });
         EXPECT_EQ(run(few, panels, &bias).row_bytes(m - 1), y.row_bytes(m - 1));
       }
     }
@@ -75,7 +76,8 @@ TEST(Groups, NanSpoilsOnlyItsRow) {
   w.set(5, 33, -NAN);
   for (const Format format : {int_format(4, 32, true), int_format(8), kMxFp4, kNvFp4}) {
     const Dense values = restored(quantized(format, w));
-    for (std::int64_t i = 0; i < kN * kK; ++i) ASSERT_EQ(std::isnan(values.get(i / kK, i % kK)), i / kK == 5) << i;
+    for (std::int64_t i = 0; i < kN * kK; ++i)
+      ASSERT_EQ(std::isnan(values.get(i / kK, i % kK)), i / kK == 5) << i;
   }
 }
 
