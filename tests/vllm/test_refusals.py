@@ -96,6 +96,29 @@ def test_a_shard_that_the_format_cannot_cut(tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
+        ("int4-g128", f"layer '{DOWN}': a rank would get 192 .* multiples of 128"),
+        ("int4-g32-scattered", "o_proj': the groups of int4-g32-scattered are scattered"),
+    ],
+)
+def test_a_shard_that_would_cut_a_group(llama, recipe, message):
+    with pytest.raises(ValueError, match=message):
+        load(llama, (0, 2), **asking_for(recipe))
+
+
+def test_a_shard_that_would_cut_a_block(llama):
+    with pytest.raises(ValueError, match=r"up_proj': a rank would get 192 rows from row 192 on"):
+        load(llama, (1, 2), **asking_for({"*.up_proj": "fp8-block"}))
+
+
+def test_zero_points_that_vllm_would_reorder(tmp_path):
+    folder = converted(checkpoints.dense(tmp_path / "source", "falcon"), tmp_path / "zp", "int4-g32-zp")
+    with pytest.raises(ValueError, match=r"reorders the rows of layer .*query_key_value"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
         ("fp5", "unknown recipe 'fp5'; expected fp6"),
         ("plan.json", "unknown recipe 'plan.json'"),
         ("fp8-sparse", r"layer 'model.layers.0.\S+': .* not 2:4 sparse.*prune"),
@@ -143,8 +166,8 @@ def test_quantized_experts(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"quant_method": "gptq", "bits": 4, "group_size": 128},
-        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        {"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"},
+        {"quant_method": "fp8", "weight_block_size": [64, 64]},
         {"quant_method": "compressed-tensors", "config_groups": {}, "kv_cache_scheme": {"num_bits": 8}},
     ],
 )

@@ -51,7 +51,7 @@ class Awq(Integers):
 def _by_row(words: Tensor) -> Tensor:
     """A word holds eight of the weight's rows, in the order 0, 2, 4, 6, 1, 3, 5, 7."""
     nibbles = bit_streams.unpack(words, 4, 8 * words.shape[1])
-    return nibbles.unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)
+    return nibbles.view(*words.shape, 2, 4).permute(1, 3, 2, 0).flatten(0, 2)
 
 
 def parse(settings: Mapping[str, Any]) -> Settings:

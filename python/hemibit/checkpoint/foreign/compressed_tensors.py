@@ -25,7 +25,7 @@ from hemibit.checkpoint.foreign.scheme import (
 from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.nn import groups
 from hemibit.ops import bit_streams
-from hemibit.recipes import FP8, MX, NVFP4
+from hemibit.recipes import FP8, MX, NVFP4, Int
 
 METHOD: Final = "compressed-tensors"
 FP8_ELEMENT: Final = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -36,6 +36,7 @@ _PRESETS: Final[dict[str, dict[str, Any]]] = {
     "W4A16": {"weights": {"num_bits": 4, "type": "int", "group_size": 128}},
     "UNQUANTIZED": {},
 }
+_SCATTERED: Final = ("group", "dynamic", True)
 _WEIGHT_SETTINGS: Final = (
     *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "actorder"),
     *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
@@ -115,7 +116,7 @@ def parse(settings: Mapping[str, Any]) -> Settings:
     targets: list[tuple[str, Scheme | None]] = []
     notes: list[str] = []
     for name, given in (settings.get("config_groups") or {}).items():
-        group = _preset(name) | {"targets": given} if isinstance(given, list) else given
+        group: Any = _preset(name) | {"targets": given} if isinstance(given, list) else given
         refuse_unknown(group, ("targets", "weights", "input_activations", "output_activations", "format"))
         scheme, inputs = None, group.get("input_activations")
         if group.get("weights") or inputs:
@@ -169,12 +170,8 @@ def _preset(name: str) -> dict[str, Any]:
 def _scheme(weights: Mapping[str, Any], inputs: Mapping[str, Any] | None, stored_as: Any) -> Scheme:
     refuse_unknown(weights, _WEIGHT_SETTINGS)
     choice(weights, "strategy", "channel", "tensor", "group", "tensor_group", "block")
-    bits, size = weights.get("num_bits"), weights.get("group_size")
-    is_scattered = choice(weights, "actorder", False, "weight", "static", "group", "dynamic", True) in (
-        "group",
-        "dynamic",
-        True,
-    )
+    bits, size = weights.get("num_bits", 8), weights.get("group_size")
+    is_scattered = choice(weights, "actorder", False, "weight", "static", *_SCATTERED) in _SCATTERED
     # Beside weights that are not FP8, the recipes quantize each token whole.
     has_fp8_tokens = (
         inputs is not None
@@ -184,7 +181,7 @@ def _scheme(weights: Mapping[str, Any], inputs: Mapping[str, Any] | None, stored
     if choice(weights, "type", "int", "float") == "int":
         if weights.get("block_structure"):
             raise ValueError("hemibit reads integers with scales for rows or groups, not a block_structure")
-        formats = {
+        formats: dict[Any, Callable[[Int], Scheme]] = {
             "pack-quantized": PackedIntegers,
             "int-quantized": ByteIntegers,
             "naive-quantized": ByteIntegers,

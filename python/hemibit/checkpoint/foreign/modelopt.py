@@ -1,7 +1,7 @@
 """The checkpoints of NVIDIA's ModelOpt."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
 from hemibit.checkpoint.foreign import fp8
 from hemibit.checkpoint.foreign.microscaled import Microscaled
@@ -15,7 +15,7 @@ from hemibit.checkpoint.foreign.scheme import (
 )
 from hemibit.recipes import FP8, NVFP4
 
-_SETTINGS = (
+_SETTINGS: Final = (
     *("quant_method", "quant_algo", "group_size", "ignore", "exclude_modules", "config_groups", "producer"),
     *("kv_cache_quant_algo", "kv_cache_scheme"),
 )
