@@ -16,7 +16,7 @@ from hemibit.planning.plan import Plan
 from hemibit.planning.planner import plan
 from hemibit.quantize.convert import dequantize_, quantize_
 from hemibit.quantize.report import Report
-from hemibit.recipes import FP8, MX, NVFP4, BlockFP8, FPx, Int, Recipe, SparseActivationFP8, SparseFP8
+from hemibit.recipes import FP8, MX, NVFP4, BlockFP8, FPx, Int, Recipe, SixBit, SparseActivationFP8, SparseFP8
 from hemibit.table_recipes import IntRows
 
 __version__ = version("hemibit")
@@ -36,6 +36,7 @@ __all__ = [
     "QuantizedWeight",
     "Recipe",
     "Report",
+    "SixBit",
     "SparseActivationFP8",
     "SparseFP8",
     "SquaredReLU",

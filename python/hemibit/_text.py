@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Final, TypeVar
+from typing import Final, Self, TypeAlias, TypeVar
 
 MAX_BYTES: Final = 1 << 20
 WIDTH: Final = 80
@@ -14,6 +14,22 @@ _NUMBER: Final = re.compile(r"(?<![^. ])[0-9]+(?![^.])")
 _MOST_UNFOLDED: Final = 2
 
 Item = TypeVar("Item")
+
+
+Progress: TypeAlias = Callable[[str], None]
+"""Is called with a description of each step of long work, before the step starts."""
+
+
+class Step(str):
+    """A step's description that also tells what share of the whole work is `done` before it."""
+
+    __slots__ = ("done",)
+    done: float
+
+    def __new__(cls, text: str, done: float) -> Self:
+        step = super().__new__(cls, text)
+        step.done = done
+        return step
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, Final, TypeAlias
+from typing import Any, ClassVar, Final, TypeAlias
 
 import torch
 
@@ -110,6 +110,23 @@ class FPx(_Activations):
     def name(self) -> str:
         is_fp6 = (self.ebits, self.mbits) == (3, 2)
         return self._with_activations("fp6" if is_fp6 else f"e{self.ebits}m{self.mbits}")
+
+
+@dataclass(frozen=True)
+class SixBit(_Activations):
+    """e2m3 or e3m2, whichever fits a layer's weights better. The layer gets the recipe that was chosen."""
+
+    fp8_activations: bool = field(default=False, init=False, repr=False)
+    candidates: ClassVar[tuple[FPx, ...]] = (FPx(2, 3), FPx(3, 2))
+
+    @property
+    def format(self) -> Format:
+        """Both candidates have this format's size and speed."""
+        return self.candidates[0].format
+
+    @property
+    def name(self) -> str:
+        return "6bit"
 
 
 @dataclass(frozen=True)
@@ -295,11 +312,12 @@ class BlockFP8(_Activations):
         return ACTIVATIONS_E4M3_GROUPS if self.fp8_activations else ACTIVATIONS_UNTOUCHED
 
 
-Recipe: TypeAlias = FPx | FP8 | SparseFP8 | SparseActivationFP8 | Int | MX | NVFP4 | BlockFP8
+Recipe: TypeAlias = FPx | SixBit | FP8 | SparseFP8 | SparseActivationFP8 | Int | MX | NVFP4 | BlockFP8
 
 _MODES: tuple[dict[str, Any], ...] = ({}, {"fast_accum": True}, {"batch_invariant": True})
 _RECIPES: tuple[Recipe, ...] = (
     FPx(3, 2),
+    SixBit(),
     FP8(fp8_activations=False),
     *(FP8(**mode) for mode in _MODES),
     *(FPx(3, 2, fp8_activations=True, **mode) for mode in _MODES),
@@ -353,8 +371,8 @@ def _find(recipe: Recipe | str) -> Recipe:
         )
     raise ValueError(
         f"unknown recipe {recipe!r}; expected fp6, fp8-a16, fp8, fp6-a8, fp8-sparse, fp8-sparse-act, "
-        "fp8-block, one of their modes (-fast, -accurate, -invariant), mxfp4, mxfp6, mxfp8, nvfp4, intB-gG "
-        "such as int4-g128, or eXmY with 3 to 8 bits, such as e2m3"
+        "fp8-block, one of their modes (-fast, -accurate, -invariant), 6bit, mxfp4, mxfp6, mxfp8, nvfp4, "
+        "intB-gG such as int4-g128, or eXmY with 3 to 8 bits, such as e2m3"
     )
 
 

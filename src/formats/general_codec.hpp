@@ -66,20 +66,21 @@ class GeneralReader {
   explicit GeneralReader(const QuantizedMatrix& matrix)
       : matrix_(matrix), grid_(matrix.format, matrix.n, matrix.k), groups_(matrix.format, matrix.k) {}
 
-  /// An element's exact value, and the product of its scales.
+  /// An element's exact value, the product of its scales, and the zero point that it has if it is an integer.
   struct Element {
     float value;
     float scale;
+    std::uint32_t zero_point;
   };
 
   [[nodiscard]] HEMIBIT_HD Element at(std::int64_t row, std::int64_t col) const {
     const Format format = matrix_.format;
     const float scale = matrix_.scale[grid_.index(row, col)];
-    if (!has_groups(format)) return {element_value(format, code(row, col), middle_code(format)), scale};
+    if (!has_groups(format)) return {element_value(format, code(row, col), middle_code(format)), scale, middle_code(format)};
     const std::uint8_t* const tail = matrix_.codes + (row * matrix_.stride) + row_bytes(format, matrix_.k);
     const StoredGroup group = load_group(format, groups_, tail, groups_.index(col));
     return {element_value(format, code(row, col), group.zero_point),
-            decode_group_scale(format.groups.scale, group.scale_bits) * scale};
+            decode_group_scale(format.groups.scale, group.scale_bits) * scale, group.zero_point};
   }
 
  private:

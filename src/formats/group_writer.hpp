@@ -1,4 +1,4 @@
-// Quantizing a row to integers, or to a format with Groups, on host or device.
+// Quantizing a row to integers, to a format with Groups, or with a search for its scales, on host or device.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +8,17 @@
 
 namespace hemibit {
 
-/// Quantizes one row of T, whose codes take `width` bits each.
+/// Quantizes one row of T, whose codes take `width` bits each. With an `importance` for each column, it
+/// searches for the scales.
 template <class T>
 class GroupWriter {
  public:
-  HEMIBIT_HD GroupWriter(Format format, const T* w, std::int64_t k, int width)
-      : format_(format), w_(w), k_(k), width_(width), grid_(format, k) {}
+  HEMIBIT_HD GroupWriter(Format format, const T* w, std::int64_t k, int width, const float* importance)
+      : format_(format), w_(w), k_(k), width_(width), importance_(importance), grid_(format, k) {}
 
   /// Returns the row's scale. If that is NaN, the row's bytes are zero.
   HEMIBIT_HD float write(std::uint8_t* row, RowError* error) const {
-    const float row_scale = find_row_scale();
+    float row_scale = find_row_scale();
     std::uint8_t* const tail = row + row_bytes(width_, k_);
     if (error != nullptr) *error = is_finite(row_scale) ? RowError{0, 0} : RowError{row_scale, row_scale};
     if (!is_finite(row_scale)) {
@@ -25,13 +26,10 @@ class GroupWriter {
       return row_scale;
     }
     for (std::int64_t group = 0; group < grid_.count; ++group) {
-      const Range range = range_of(group);
-      const std::uint32_t scale_bits = group_scale(group, range, row_scale);
-      const float scale = decode_group_scale(format_.groups.scale, scale_bits);
-      const std::uint32_t zero_point =
-          format_.groups.zero_points ? integer_code(-range.low / row_scale / scale, 0) : middle_code(format_);
-      store_group(grid_, tail, group, {scale_bits, zero_point});
-      write_codes(group, row_scale, scale, zero_point, row, error);
+      const Coding coding = best_coding(group, row_scale);
+      row_scale = coding.row_scale;
+      store_group(grid_, tail, group, coding.stored);
+      write_codes(group, coding, row, error);
     }
     return row_scale;
   }
@@ -43,6 +41,13 @@ class GroupWriter {
     float high = 0;
 
     [[nodiscard]] HEMIBIT_HD float amax() const { return larger(high, -low); }
+  };
+
+  /// A group's scales and zero point. The row's scale can differ from the given one only if the row is one group.
+  struct Coding {
+    float row_scale;
+    float scale;
+    StoredGroup stored;
   };
 
   [[nodiscard]] HEMIBIT_HD std::int64_t end_of(std::int64_t group) const {
@@ -69,11 +74,12 @@ class GroupWriter {
     return is_finite(range.low) && is_finite(range.high) ? range : Range{nan, nan};
   }
 
-  /// The product of scales that spreads the codes over the range. For integers, T can hold it.
+  /// The product of scales that spreads the codes over the range. T can hold it, unless it is for MX or NVFP4.
   [[nodiscard]] HEMIBIT_HD float step_for(Range range) const {
-    if (!is_integer(format_)) return range.amax() / codec_of(format_).top();
-    const float exact = format_.groups.zero_points ? (range.high / top_code()) - (range.low / top_code())
-                                                   : range.amax() / (top_code() / 2);
+    const float top = is_integer(format_) ? top_code() / 2 : codec_of(format_).top();
+    const float exact =
+        format_.groups.zero_points ? (range.high / top_code()) - (range.low / top_code()) : range.amax() / top;
+    if (format_.groups.scale >= GroupScale::kE8M0) return exact;
     const float rounded = widen(narrow<T>(exact));
     // A subnormal step can round down so far that it clips the largest weights, so it takes the next value.
     return rounded < exact * (1 - 0x1p-7F) ? rounded + kSmallestPositive<T> : rounded;
@@ -87,10 +93,75 @@ class GroupWriter {
       largest = larger(largest, step_for(range));
     }
     const GroupScale type = format_.groups.scale;
-    if (largest == 0 || type == GroupScale::kFloat32 || type == GroupScale::kE8M0) return 1;
-    if (type == GroupScale::kNone) return largest;
+    if (largest == 0 || (type != GroupScale::kFloat16 && type != GroupScale::kE4M3)) return 1;
     // The largest scale of a group lands in the highest binade that its type holds whole.
     return power_of_two(larger(exponent_of(largest) - (type == GroupScale::kFloat16 ? 14 : 7), -126));
+  }
+
+  [[nodiscard]] HEMIBIT_HD Coding coding_for(std::int64_t group, Range range, float row_scale) const {
+    if (format_.groups.scale == GroupScale::kNone && step_for(range) > 0) row_scale = step_for(range);
+    const std::uint32_t bits = group_scale(group, range, row_scale);
+    const float scale = decode_group_scale(format_.groups.scale, bits);
+    const std::uint32_t zero_point = format_.groups.zero_points
+                                         ? integer_code(format_, -range.low / row_scale / scale, 0)
+                                         : middle_code(format_);
+    return {row_scale, scale, {bits, zero_point}};
+  }
+
+  /// A narrower range clips the largest weights, and gives the others finer steps. A wider one can bring a
+  /// minifloat's uneven values closer to the weights that matter.
+  [[nodiscard]] HEMIBIT_HD Coding best_coding(std::int64_t group, float row_scale) const {
+    constexpr int kCandidates = 16;
+    const Range range = range_of(group);
+    Coding best = coding_for(group, range, row_scale);
+    if (importance_ == nullptr) return best;
+    const float widest = is_integer(format_) ? 1.05F : format_.groups.scale == GroupScale::kE8M0 ? 2 : 1.3F;
+    const float narrowest = format_.bits() <= 3 ? 0.4F : 0.7F;
+    float least = weighted_error(group, best, best);
+    const Coding nearest = best;
+    Coding last = best;
+    for (int i = 0; i < kCandidates; ++i) {
+      const float factor = narrowest + ((widest - narrowest) * static_cast<float>(i) / (kCandidates - 1));
+      const Range scaled{saturated<T>(range.low * factor), saturated<T>(range.high * factor)};
+      const Coding coding = coding_for(group, scaled, row_scale);
+      if (coding.row_scale == last.row_scale && coding.scale == last.scale) continue;
+      last = coding;
+      if (const float error = weighted_error(group, coding, nearest); error < least) {
+        least = error;
+        best = coding;
+      }
+    }
+    return best;
+  }
+
+  /// In the steps of `unit`, so that it neither overflows nor underflows.
+  [[nodiscard]] HEMIBIT_HD float weighted_error(std::int64_t group, Coding coding, Coding unit) const {
+    const std::uint32_t zero = coding.stored.zero_point;
+    const Minifloat codec = codec_of(is_integer(format_) ? kFp6 : format_);
+    const float step = coding.row_scale * coding.scale;
+    const float ratio = step / (unit.row_scale * unit.scale);
+    const Format format = format_;
+    const float sum = is_integer(format)
+                          ? weighted_sum(group, step, [=](float value) { return element_value(format, integer_code(format, value, zero), zero); })
+                          : weighted_sum(group, step, [=](float value) { return codec.decode(codec.encode(value)); });
+    return sum * ratio * ratio;
+  }
+
+  /// The terms are added in interleaved parts, which lets a CPU's compiler use vectors.
+  template <class Round>
+  [[nodiscard]] HEMIBIT_HD float weighted_sum(std::int64_t group, float step, Round round) const {
+    constexpr int kParts = 16;
+    float parts[kParts] = {};
+    for (std::int64_t first = group * grid_.size, end = end_of(group); first < end; first += kParts) {
+      for (int i = 0, count = elements_left(end, first, kParts); i < count; ++i) {
+        const float value = widen(w_[first + i]) / step;
+        const float miss = value - round(value);
+        parts[i] += importance_[first + i] * miss * miss;
+      }
+    }
+    float sum = 0;
+    for (const float part : parts) sum += part;
+    return sum;
   }
 
   [[nodiscard]] HEMIBIT_HD std::uint32_t group_scale(std::int64_t group, Range range, float row_scale) const {
@@ -110,7 +181,7 @@ class GroupWriter {
     const Minifloat codec = codec_of(format_);
     const int exponent = larger(exponent_of(range.amax()) - exponent_of(codec.top()), -126);
     const float scale = power_of_two(exponent);
-    if (range.amax() / scale <= codec.top() || exponent_of(range.amax()) == 127) return exponent;
+    if (importance_ != nullptr || range.amax() / scale <= codec.top() || exponent_of(range.amax()) == 127) return exponent;
     float clipped = 0;
     float coarser = 0;
     for (std::int64_t col = group * grid_.size, end = end_of(group); col < end; ++col) {
@@ -123,24 +194,15 @@ class GroupWriter {
     return coarser < clipped ? exponent + 1 : exponent;
   }
 
-  /// Rounds to nearest, ties to even, and saturates.
-  [[nodiscard]] HEMIBIT_HD std::uint32_t integer_code(float value, std::uint32_t zero_point) const {
-    constexpr float kRounder = 0x1.8p23F;  // its last place is 1
-    const auto zero = static_cast<float>(zero_point);
-    const float clamped = lesser(larger(value, -zero), top_code() - zero);
-    return bits_of(clamped + kRounder) - bits_of(kRounder) + zero_point;
-  }
-
-  HEMIBIT_HD void write_codes(std::int64_t group, float row_scale, float scale, std::uint32_t zero_point,
-                              std::uint8_t* row, RowError* error) const {
+  HEMIBIT_HD void write_codes(std::int64_t group, Coding coding, std::uint8_t* row, RowError* error) const {
+    const auto [row_scale, scale, stored] = coding;
+    const std::uint32_t zero_point = stored.zero_point;
     for (std::int64_t first = group * grid_.size, end = end_of(group); first < end; first += kCodesPerOctet) {
       const int count = elements_left(end, first, kCodesPerOctet);
       std::uint64_t octet = 0;
       for (int i = 0; i < count; ++i) {
         const float value = widen(w_[first + i]);
-        const float unscaled = value / row_scale / scale;
-        const std::uint32_t code =
-            is_integer(format_) ? integer_code(unscaled, zero_point) : codec_of(format_).encode(unscaled);
+        const std::uint32_t code = element_code(format_, value / row_scale / scale, zero_point);
         octet |= std::uint64_t{code} << (i * width_);
         if (error == nullptr) continue;
         const double miss =
@@ -156,7 +218,27 @@ class GroupWriter {
   const T* w_;
   std::int64_t k_;
   int width_;
+  const float* importance_;  ///< or null
   GroupGrid grid_;
+};
+
+/// Runs a GroupWriter on one row of a matrix, as a body for `for_each_piece`.
+template <class T>
+struct WriteGroups {
+  Format format;
+  Layout layout;
+  ConstMatrix w;
+  std::uint8_t* codes;
+  float* scales;
+  RowError* errors = nullptr;
+  const float* importance = nullptr;
+
+  HEMIBIT_HD void operator()(std::int64_t row, std::int64_t /*piece*/) const {
+    const T* const values = w.cols > 0 ? static_cast<const T*>(w.data) + (row * w.stride) : nullptr;
+    const GroupWriter<T> writer(format, values, w.cols, code_width(format, layout), importance);
+    scales[row] = writer.write(codes + (row * row_pitch(format, layout, w.cols)),
+                               errors != nullptr ? errors + row : nullptr);
+  }
 };
 
 }  // namespace hemibit

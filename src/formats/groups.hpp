@@ -44,6 +44,18 @@ HEMIBIT_HD float element_value(Format format, std::uint32_t code, std::uint32_t 
                             : codec_of(format).decode_any(code);
 }
 
+/// The code whose value is nearest, ties to even. It saturates.
+HEMIBIT_HD std::uint32_t integer_code(Format format, float value, std::uint32_t zero_point) {
+  constexpr float kRounder = 0x1.8p23F;  // its last place is 1
+  const auto zero = static_cast<float>(zero_point);
+  const float clamped = lesser(larger(value, -zero), static_cast<float>((2 << format.mbits) - 1) - zero);
+  return bits_of(clamped + kRounder) - bits_of(kRounder) + zero_point;
+}
+
+HEMIBIT_HD std::uint32_t element_code(Format format, float value, std::uint32_t zero_point) {
+  return is_integer(format) ? integer_code(format, value, zero_point) : codec_of(format).encode(value);
+}
+
 /// The groups of a row of `k` columns. A format without groups has one, which takes no room.
 struct GroupGrid {
   HEMIBIT_HD constexpr GroupGrid(Format format, std::int64_t k)

@@ -81,6 +81,15 @@ HEMIBIT_HD std::uint32_t load_code(const std::uint8_t* row, int width, std::int6
   return (window >> offset) & ((1U << width) - 1);
 }
 
+/// Leaves the row's other codes as they are.
+HEMIBIT_HD void replace_code(std::uint8_t* row, int width, std::int64_t col, std::uint32_t code) {
+  const int offset = static_cast<int>(col * width % 8);
+  const int bytes = ceil_div(offset + width, 8);
+  std::uint8_t* const first = row + (col * width / 8);
+  const std::uint64_t mask = ((std::uint64_t{1} << width) - 1) << offset;
+  write_bytes(first, bytes, (read_bytes(first, bytes) & ~mask) | (std::uint64_t{code} << offset));
+}
+
 /// `tail` is the end of a row's codes in Layout::kRows.
 HEMIBIT_HD StoredGroup load_group(Format format, const GroupGrid& grid, const std::uint8_t* tail,
                                   std::int64_t group) {

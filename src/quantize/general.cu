@@ -28,23 +28,6 @@ struct WriteRow {
 };
 
 template <class T>
-struct WriteGroups {
-  Format format;
-  Layout layout;
-  ConstMatrix w;
-  std::uint8_t* codes;
-  float* scales;
-  RowError* errors;  ///< or null
-
-  HEMIBIT_HD void operator()(std::int64_t row, std::int64_t /*piece*/) const {
-    const T* const values = w.cols > 0 ? static_cast<const T*>(w.data) + (row * w.stride) : nullptr;
-    const GroupWriter<T> writer(format, values, w.cols, code_width(format, layout));
-    scales[row] = writer.write(codes + (row * row_pitch(format, layout, w.cols)),
-                               errors != nullptr ? errors + row : nullptr);
-  }
-};
-
-template <class T>
 struct ReadElement {
   GeneralReader weight;
   Matrix out;

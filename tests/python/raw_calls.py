@@ -98,14 +98,26 @@ def table_calls(x):
     ]
 
 
+def calibration_calls(x):
+    form, on = hb.Int(4, 32, zero_points=True).format.id, {"device": x.device}
+    rows, scale = ops.search_scales(x, importance := torch.rand(K, **on), form)
+    columns = torch.tensor([K - 1, 3, 0, 64, 7], dtype=torch.int32, **on)
+    block = columns, torch.randn(M, 5, **on), torch.randn(M, 5, **on), torch.rand(5, 5, **on)
+    return [
+        Call("search_scales", (x, importance, form), "w:0"),
+        Call("round_columns", (rows, scale, form, M, K, *block, True)),
+    ]
+
+
 def tensor_calls(device):
     x = torch.randn(M, K, device=device, dtype=torch.bfloat16)
     codecs = [
         Call("encode", (x, FP6), "x:0 x:-1"),
         Call("decode", (hb.fpx.encode(x, 3, 2), FP6), "codes:0 codes:-1"),
     ]
-    recipes = ("fp6", "e3m3", "fp8", "fp6-a8", hb.SparseFP8(prune=True))
-    return codecs + [call for r in recipes for call in weight_calls(x, r)] + fp8_calls(x) + table_calls(x)
+    recipes = ("fp6", "e3m3", "fp8", "fp6-a8", hb.SparseFP8(prune=True), "int4-g32-zp")
+    weights = [call for recipe in recipes for call in weight_calls(x, recipe)]
+    return codecs + weights + fp8_calls(x) + table_calls(x) + calibration_calls(x)
 
 
 def calls_of(name, device):

@@ -85,8 +85,30 @@ def test_every_recipe_computes_as_in_transformers_and_loads_alike_both_ways(llam
     assert_computes_as(online, reference)
 
 
-def test_the_flag_alone_means_fp6(llama, tmp_path):
-    assert_same_tensors(load(llama, quantization="hemibit"), load(converted(llama, tmp_path / "fp6", "fp6")))
+def test_the_flag_alone_means_6bit_and_every_rank_chooses_as_convert_does(llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    # Only the first rank's rows of V have outliers.
+    key = "model.layers.1.self_attn.v_proj.weight"
+    checkpoints.edit_tensors(source, lambda tensors: tensors[key][:64].normal_()[:, 0].fill_(100))
+    folder = converted(source, tmp_path / "converted", "6bit")
+    assert in_transformers(folder).model.layers[1].self_attn.q_proj.recipe.name == "fp6"
+    for rank in (0, 1), (1, 2):
+        assert_same_tensors(load(source, rank, quantization="hemibit"), load(folder, rank))
+
+
+def test_the_formats_that_6bit_chose_are_in_the_compile_caches_key(llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+
+    def cache_key():
+        config = loading.configure(source, quantization="hemibit")
+        with loading.as_rank(config):
+            loading.get_model(vllm_config=config)
+        return config.compute_hash()
+
+    before = cache_key()
+    assert cache_key() == before
+    checkpoints.edit_tensors(source, lambda t: t["model.layers.0.mlp.down_proj.weight"][:, 0].fill_(5))
+    assert cache_key() != before
 
 
 def test_merged_parts_may_differ_in_recipe_and_the_head_may_be_quantized(llama, tmp_path):

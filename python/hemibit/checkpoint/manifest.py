@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from hemibit.quantize.convert import METHOD as METHOD
+from hemibit.recipes import SixBit
 from hemibit.table_recipes import AnyRecipe, as_any_recipe
 
 VERSION: Final = 1
@@ -56,6 +57,8 @@ def recipes_in(manifest: object, where: object) -> dict[str, AnyRecipe]:
     for name, recipe in layers.items():
         try:
             recipes[name] = as_any_recipe(recipe)
+            if isinstance(recipes[name], SixBit):
+                raise ValueError("a stored layer is e2m3 or fp6, which 6bit does not tell apart")
         except (TypeError, ValueError) as error:
             raise ValueError(f"{where}, layer {name!r}: {error}") from None
     return recipes

@@ -16,6 +16,7 @@ import typer
 
 from hemibit._text import WIDTH
 from hemibit.cli import bench, compare, convert, generate, info, plan, roofline, table
+from hemibit.console.models import with_optional_values
 from hemibit.console.output import note, write
 
 app = typer.Typer(
@@ -59,7 +60,7 @@ def _options(
 
 def main(args: Sequence[str] | None = None) -> int:
     """Runs the command line and returns its exit status."""
-    words = list(sys.argv[1:] if args is None else args)
+    words = with_optional_values(sys.argv[1:] if args is None else args)
     if words in ([], ["bench"]):
         words.append("--help")
     try:

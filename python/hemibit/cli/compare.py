@@ -1,5 +1,7 @@
 """`hemibit compare`."""
 
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Final
 
@@ -9,14 +11,18 @@ from hemibit._text import MAX_BYTES, read_text
 from hemibit.cli.compare_tables import print_comparison
 from hemibit.compare import sources
 from hemibit.compare.comparison import Comparison, NamedPlan, compare
+from hemibit.compare.plot import plot
 from hemibit.console import models, options
 from hemibit.console.options import as_dtype, parse_one
 from hemibit.console.output import (
     note,
     print_json,
 )
+from hemibit.console.paths import check_outputs, printing_beside
 from hemibit.console.progress import progress_steps
+from hemibit.integrations.transformers.calibration_text import batches_of
 from hemibit.integrations.transformers.hub import Location
+from hemibit.measure.figures import check_plot
 from hemibit.measure.machine import select_device
 from hemibit.measure.shapes import SHAPES, as_shape
 from hemibit.measure.text import bundled_text
@@ -24,7 +30,7 @@ from hemibit.planning.plan import Plan
 from hemibit.table_recipes import AnyRecipe
 
 DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_RECIPES: Final = "fp8,fp8-a16,fp6,fp6-a8,e2m2"
+DEFAULT_RECIPES: Final = "fp8,fp8-a16,6bit,fp6-a8,e2m2"
 
 
 def command(
@@ -46,6 +52,7 @@ def command(
             f"Default: {DEFAULT_RECIPES}, or none with a converted folder.",
         ),
     ] = None,
+    calibrate: models.Calibrate = None,
     prune: models.Prune = False,
     skip: models.Skip = None,
     only: models.Only = None,
@@ -71,12 +78,22 @@ def command(
     no_speed: Annotated[
         bool, typer.Option("--no-speed", help="Skip the timing; show size and quality.")
     ] = False,
+    plot_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--plot",
+            metavar="FILE",
+            parser=options.as_path,
+            help="Draw KL against bits a weight: PNG, SVG or PDF.",
+        ),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantize a model with each recipe; show size, quality and speed."""
-    if shape is not None and (model, revision, text, fallback_shape) != (None,) * 4:
+    if shape is not None and (model, revision, text, fallback_shape, calibrate, plot_file) != (None,) * 6:
         raise typer.BadParameter(
-            "random weights cannot be combined with MODEL, --revision, --text or --fallback-shape",
+            "random weights cannot be combined with MODEL, --revision, --text or --fallback-shape, "
+            "nor with --calibrate or --plot",
             param_hint="--shape",
         )
     if no_speed and decode_mode is not None:
@@ -89,24 +106,47 @@ def command(
     precision = None if dtype is None else parse_one("--dtype", dtype, as_dtype)
     target = select_device(device)
     content = bundled_text() if text is None else read_text(text)
+    if calibrate is not None and not recipe_list:
+        raise typer.BadParameter("there is no recipe to apply it to", param_hint="--calibrate")
+    documents = models.calibration_documents(calibrate)
+    name = DEFAULT_MODEL if model is None else model
+    if plot_file is not None:
+        check_plot(plot_file)
+        given = filter(None, [text, models.calibration_file(calibrate)])
+        check_outputs(plot_file, inputs=chain(given, models.files_of(name, revision)))
     models.prepare_transformers(model)
 
     def run(source: sources.Source) -> Comparison:
         folders = [
             sources.from_checkpoint(name, source.dtype, target, any_task=True) for name in converted or ()
         ]
+        if plot_file is not None and not (
+            source.predicts_tokens and source.tokenizer and (recipe_list or folders)
+        ):
+            raise ValueError(
+                "--plot draws the KL from the original, so it needs a language model and a recipe"
+            )
+        batches = (
+            None
+            if calibrate is None
+            else partial(batches_of, tokenizer=source.tokenizer, documents=documents)
+        )
         with progress_steps() as progress:
+            candidates = [*recipe_list, *folders]
             return compare(
-                source, [*recipe_list, *folders], content, decode_mode, progress, patterns, not no_speed
+                source, candidates, content, decode_mode, progress, patterns, not no_speed, batches
             )
 
-    name = DEFAULT_MODEL if model is None else model
     if shape is not None:
         result = run(sources.from_shape(shape, precision, target))
     else:
         try:
             location = Location(name, revision)
-            if recipes is None and not (converted or patterns) and sources.is_quantized(location.config):
+            if (
+                recipes is None
+                and not (converted or patterns or calibrate)
+                and sources.is_quantized(location.config)
+            ):
                 recipe_list = []
                 result = run(sources.from_checkpoint(location, precision, target, any_task=True))
             else:
@@ -117,10 +157,13 @@ def command(
             note(f"{error}. Falling back to the shape {fallback}, with random weights.")
             result = run(sources.from_shape(fallback, precision, target))
 
-    if as_json:
-        print_json(result)
-    else:
-        print_comparison(result)
+    with printing_beside(plot_file):
+        if as_json:
+            print_json(result)
+        else:
+            print_comparison(result)
+    if plot_file is not None:
+        plot(result, plot_file)
 
 
 def _parse_recipes(text: str | None, prune: bool) -> list[AnyRecipe | NamedPlan]:

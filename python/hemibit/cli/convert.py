@@ -3,16 +3,21 @@
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import torch
 import typer
+from torch import Tensor
 
 from hemibit._atomic import check_new_folder
 from hemibit._text import format_bytes
+from hemibit.compare import sources
 from hemibit.console import models, options
 from hemibit.console.output import print_json, print_text, write
-from hemibit.console.progress import progress_bar, progress_lines
+from hemibit.console.progress import progress_bar, progress_lines, progress_steps
+from hemibit.integrations.transformers.calibration_text import Document, batches_of
 from hemibit.integrations.transformers.hub import Location
+from hemibit.measure.machine import select_device
 
 
 class Format(StrEnum):
@@ -27,8 +32,15 @@ def command(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="A recipe, or a plan's .json file. Default: a quantized model's own, or else fp6, or fp8 "
+            help="A recipe, or a plan's .json file. Default: a quantized model's own, or else 6bit, or fp8 "
             "for compressed-tensors.",
+        ),
+    ] = None,
+    calibrate: models.Calibrate = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Where to calibrate: cpu, cuda or cuda:N. Default: a GPU if one can be used."
         ),
     ] = None,
     prune: models.Prune = False,
@@ -53,8 +65,13 @@ def command(
     """Write a quantized checkpoint, one tensor at a time."""
     chosen = None if recipe is None else options.parse_recipe("--recipe", recipe)
     (chosen,) = models.with_pruning([chosen], prune)
+    if device is not None and calibrate is None:
+        raise typer.BadParameter("only --calibrate runs the model", param_hint="--device")
+    target = None if calibrate is None else select_device(device)
+    documents = models.calibration_documents(calibrate)
     check_new_folder(out)
     models.prepare_transformers(model)
+    from hemibit.integrations.transformers.calibrating import Request
     from hemibit.integrations.transformers.folder import convert_folder
 
     progress_lines()(f"reading {model}")
@@ -71,6 +88,8 @@ def command(
         patterns=models.patterns_of(skip, only),
         exporting=exporting,
         requantize=requantize,
+        calibration=target
+        and Request(partial(_batches, location, documents, target), target, progress_steps),
         progress=progress,
     )
     size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
@@ -80,3 +99,17 @@ def command(
     else:
         write(str(report))
         print_text(f"Wrote {out}, with {format_bytes(size)} of tensors in the {file_format} format")
+
+
+def _batches(
+    location: Location, documents: list[Document] | None, device: torch.device, skeleton: Any
+) -> list[dict[str, Tensor]]:
+    if documents is not None:
+        return batches_of(skeleton, sources.tokenizer_of(location.name, location.download()), documents)
+    try:
+        source = sources.from_pretrained(location, None, device)
+    except (MemoryError, ValueError) as error:
+        raise ValueError(
+            f"the model cannot write its own text, so give --calibrate a file: {error}"
+        ) from error
+    return batches_of(source.make(), source.tokenizer, None)

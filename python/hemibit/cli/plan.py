@@ -17,6 +17,7 @@ from hemibit.console.options import as_count, as_dtype, parse_list, parse_one
 from hemibit.console.output import Column, figure, print_json, print_table, print_text, ratio
 from hemibit.console.paths import check_outputs, printing_beside
 from hemibit.console.progress import progress_lines, progress_steps
+from hemibit.integrations.transformers.calibration_text import batches_of
 from hemibit.integrations.transformers.hub import Location
 from hemibit.measure.machine import select_device
 from hemibit.planning.plan import Goal, Outcome, Plan
@@ -53,6 +54,7 @@ def command(
     recipes: Annotated[str, typer.Option(metavar="A,B", help="The recipes to choose from.")] = ",".join(
         DEFAULT_RECIPES
     ),
+    calibrate: models.Calibrate = None,
     prune: Annotated[
         bool, typer.Option("--prune", help="Let fp8-sparse drop the two smaller of every four weights.")
     ] = False,
@@ -100,6 +102,7 @@ def command(
     host = select_device(device if re.fullmatch(r"cpu|cuda(:[0-9]+)?", device or "", re.IGNORECASE) else None)
     card = find_device(None if str(device).lower() == "cpu" else device)
     content = None if text is None else read_text(text)
+    documents = models.calibration_documents(calibrate)
     if outfile is None and not as_json:
         outfile = DEFAULT_FILE
         if outfile.exists():
@@ -107,7 +110,12 @@ def command(
     if outfile is not None and outfile.suffix.lower() != ".json" and not is_stream(outfile):
         raise typer.BadParameter("a plan's name must end in .json", param_hint="--outfile")
     check_outputs(
-        outfile, inputs=chain(filter(None, [text]), device_files(device), models.files_of(model, revision))
+        outfile,
+        inputs=chain(
+            filter(None, [text, models.calibration_file(calibrate)]),
+            device_files(device),
+            models.files_of(model, revision),
+        ),
     )
     models.prepare_transformers(model)
 
@@ -126,6 +134,7 @@ def command(
             recipes=recipe_list,
             device=card,
             filter_fn=lambda _, name: name in allowed,
+            calibration=None if calibrate is None else batches_of(loaded, source.tokenizer, documents),
             progress=progress,
         )
     if outfile is not None:
@@ -135,7 +144,8 @@ def command(
             print_json(result.document())
         else:
             _print(result, model_bytes(loaded))
-            print_text(f"Wrote {outfile}. To apply it, pass it to hemibit convert as --recipe.")
+            too = "" if calibrate is None else ", with the same --calibrate"
+            print_text(f"Wrote {outfile}. To apply it, pass it to hemibit convert as --recipe{too}.")
 
 
 def as_bytes(text: str) -> int:

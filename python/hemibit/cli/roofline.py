@@ -21,6 +21,7 @@ from hemibit.console.progress import progress_steps
 from hemibit.integrations.transformers.config import meta_model
 from hemibit.integrations.transformers.hub import Location
 from hemibit.measure import shapes
+from hemibit.measure.figures import check_plot
 from hemibit.measure.machine import gpu_obstacle, select_device
 from hemibit.quantize.patterns import Patterns
 from hemibit.roofline import calibrate, cases
@@ -28,7 +29,7 @@ from hemibit.roofline.cases import GENERATORS, Case
 from hemibit.roofline.devices import Device, device_files, find_device
 from hemibit.roofline.estimates import BF16, formulas, recipe_name
 from hemibit.roofline.measure import FP8_GEMM, measure
-from hemibit.roofline.plot import check_plot, plot
+from hemibit.roofline.plot import plot
 from hemibit.roofline.survey import Survey
 
 DEFAULT_RECIPES: Final = "fp8,fp6,fp6-a8"

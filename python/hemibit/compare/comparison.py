@@ -1,9 +1,10 @@
 """Measures the original model and each recipe in turn."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Final
 
 import torch
 
@@ -16,11 +17,15 @@ from hemibit.measure.machine import DTYPE_NAMES, Environment, Progress, part_of,
 from hemibit.nn.linear import float_weight
 from hemibit.nn.weight import check_weight
 from hemibit.planning.plan import ORIGINAL
+from hemibit.quantize.calibration.batches import Calibration
 from hemibit.quantize.choice import Assignment, choose
 from hemibit.quantize.convert import quantize_
 from hemibit.quantize.patterns import NO_PATTERNS, Patterns
 from hemibit.recipes import SparseFP8
 from hemibit.table_recipes import AnyRecipe
+
+CALIBRATED: Final = " calibrated"
+"""Ends the name of a calibrated variant."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,12 @@ def compare(
     progress: Progress,
     patterns: Patterns = NO_PATTERNS,
     timed: bool = True,
+    batches: Callable[[Any], Calibration] | None = None,
 ) -> Comparison:
-    """A candidate is applied to the source's model, or is itself the source of a converted one."""
+    """A candidate is applied to the source's model, or is itself the source of a converted one.
+
+    With `batches`, which makes them from the original model, each recipe is measured calibrated too.
+    """
     progress(f"{ORIGINAL}: loading {source.name}")
     model = source.make()
     for candidate in candidates:
@@ -56,10 +65,20 @@ def compare(
             _check(model, candidate, patterns)
     environment = Environment.of(model.device)
     trial = Trial(model, source, text, mode, timed)
-    name, count = recipe_names(model) or ORIGINAL, 1 + len(candidates)
+    calibration = None
+    if batches is not None:
+        progress("preparing the text for calibration")
+        calibration = batches(model)
+    runs = [
+        (candidate, data)
+        for candidate in candidates
+        for data in ([None] if calibration is None or isinstance(candidate, Source) else [None, calibration])
+    ]
+    name, count = recipe_names(model) or ORIGINAL, 1 + len(runs)
     variants = [trial.measure(model, name, None, part_of(progress, name, 0, count))]
-    for index, candidate in enumerate(candidates, 1):
-        tell = part_of(progress, candidate.name, index, count)
+    for index, (candidate, data) in enumerate(runs, 1):
+        name = candidate.name + ("" if data is None else CALIBRATED)
+        tell = part_of(progress, name, index, count)
         del model
         decoding.release_models()
         if isinstance(candidate, Source):
@@ -68,8 +87,8 @@ def compare(
         else:
             tell("converting")
             model = source.make()
-            conversion = _convert(model, candidate, patterns)
-        variants.append(trial.measure(model, candidate.name, conversion, tell))
+            conversion = _convert(model, candidate, patterns, data, tell)
+        variants.append(replace(trial.measure(model, name, conversion, tell), calibrated=data is not None))
     random_weights = source.tokenizer is None and source.processor is None
     return Comparison(
         source.name, random_weights, DTYPE_NAMES[source.dtype], environment, trial.workload, variants
@@ -88,7 +107,13 @@ def _check(model: Any, recipe: AnyRecipe | NamedPlan, patterns: Patterns) -> Non
             check_weight(f"the weight of layer {name!r}", float_weight(model.get_submodule(name)), each)
 
 
-def _convert(model: Any, recipe: AnyRecipe | NamedPlan, patterns: Patterns) -> Conversion:
+def _convert(
+    model: Any,
+    recipe: AnyRecipe | NamedPlan,
+    patterns: Patterns,
+    calibration: Calibration | None,
+    progress: Progress,
+) -> Conversion:
     device = model.device
     on_gpu = device.type == "cuda"
     synchronize(device)
@@ -96,7 +121,13 @@ def _convert(model: Any, recipe: AnyRecipe | NamedPlan, patterns: Patterns) -> C
         torch.cuda.reset_peak_memory_stats(device)
     held = torch.cuda.memory_allocated(device) if on_gpu else 0
     start = time.perf_counter()
-    report = quantize_(model, recipe.recipes if isinstance(recipe, NamedPlan) else recipe, **vars(patterns))
+    chosen = recipe.recipes if isinstance(recipe, NamedPlan) else recipe
+    report = quantize_(model, chosen, **vars(patterns), calibration=calibration, progress=progress)
+    if nearest := [layer for layer in report.converted if layer.why_nearest]:
+        warnings.warn(
+            f"{len(nearest)} layers were rounded to nearest; {nearest[0].name} as {nearest[0].why_nearest}",
+            stacklevel=2,
+        )
     synchronize(device)
     seconds = time.perf_counter() - start
     return Conversion(

@@ -21,10 +21,11 @@ from hemibit.integrations.transformers.hub import Location, loading
 from hemibit.integrations.transformers.tasks import is_causal, is_vision_language, takes
 from hemibit.measure import shapes
 from hemibit.measure.machine import require_memory
-from hemibit.quantize.choice import Assignment, choose
+from hemibit.nn.linear import float_weight
+from hemibit.quantize.choice import Assignment, choose, settle
 from hemibit.quantize.convert import prepare_
 from hemibit.quantize.patterns import NO_PATTERNS, Patterns
-from hemibit.table_recipes import AnyRecipe
+from hemibit.table_recipes import AnyRecipe, as_any_recipe
 
 _LOCAL: Final[dict[str, Any]] = {"trust_remote_code": False, "local_files_only": True}
 
@@ -89,7 +90,7 @@ def from_checkpoint(
     if layers := open_checkpoint(folder).layers:
         _require_room(name, model, device, {key: layer.recipe for key, layer in layers.items()})
     reads_text = takes(kind, "input_ids") or takes(kind, "decoder_input_ids")
-    tokenizer = _tokenizer(name, folder) if predicts_tokens or reads_text else None
+    tokenizer = tokenizer_of(name, folder) if predicts_tokens or reads_text else None
     processor = (
         _processor(name, folder, predicts_tokens) if any_task and takes(kind, "pixel_values") else None
     )
@@ -128,7 +129,7 @@ def _skeleton(location: Location, dtype: torch.dtype, any_task: bool) -> tuple[A
     return model, type(model)
 
 
-def _tokenizer(name: str, folder: Path) -> Any:
+def tokenizer_of(name: str, folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     with loading(name):
@@ -183,7 +184,8 @@ def _require_room(name: str, model: Any, device: torch.device, recipes: Assignme
     model = copy.deepcopy(model)
     own = dict(model.named_modules())
     names = {layer: layer if layer in own else f"{model.base_model_prefix}.{layer}" for layer in recipes}
-    prepare_(model, {names[layer]: each for layer, each in recipes.items() if names[layer] in own})
+    present = {names[layer]: as_any_recipe(each) for layer, each in recipes.items() if names[layer] in own}
+    prepare_(model, settle(present, lambda layer: float_weight(model.get_submodule(layer))))
     require_memory(name, shapes.model_bytes(model), device)
 
 

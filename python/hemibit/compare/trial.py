@@ -17,6 +17,8 @@ from hemibit.measure.distance import Distance, Inputs, call_of
 from hemibit.measure.machine import Progress, Step
 from hemibit.measure.quality import Evaluator, Quality, encode, start_tokens
 from hemibit.measure.shapes import model_bytes
+from hemibit.nn.module import QuantizedModule
+from hemibit.nn.serialization import outline
 
 PROMPT: Final = "The best way to learn a new language is"
 # A GPU needs a long prompt before its time, and not the host's, is what is measured.
@@ -49,6 +51,9 @@ class Variant:
     sample: str | None = None
     pass_seconds: float | None = None
     """Of one call, for a model that does not decode as a language model does."""
+    bits_per_weight: float | None = None
+    """The mean over the quantized weights, with their scales."""
+    calibrated: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,10 @@ class Trial:
                 f"cannot compare {name}: its output head is not the original's, so it is another model or "
                 "quantizes the head"
             )
-        work, variant = self.workload, Variant(name, model_bytes(model), conversion)
+        work, variant = (
+            self.workload,
+            Variant(name, model_bytes(model), conversion, bits_per_weight=_bits(model)),
+        )
         # For the time left, timing counts as the first half of the work.
         first = 0.5 if work.decode_mode or work.pass_on else 0.0
 
@@ -166,6 +174,12 @@ def _samples(model: Any, source: Source, text: str) -> samples.Samples:
     except Exception as error:  # a model that needs other inputs fails in its own way
         raise ValueError(f"cannot run {source.name} on {what}: {shortened(str(error))}") from error
     return given
+
+
+def _bits(model: Any) -> float | None:
+    weights = [each.weight for each in model.modules() if isinstance(each, QuantizedModule)]
+    stored = sum(part.nbytes for each in weights for part in outline(each.recipe, each.shape).values())
+    return 8 * stored / count if (count := sum(each.numel() for each in weights)) else None
 
 
 def _head_sample(model: Any) -> list[float] | None:

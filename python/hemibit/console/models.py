@@ -1,5 +1,6 @@
 """What the commands that run a language model share."""
 
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ import typer
 
 from hemibit.checkpoint.files import CONFIG
 from hemibit.console.options import as_path
+from hemibit.integrations.transformers.calibration_text import Document, read_documents
 from hemibit.integrations.transformers.config import read_settings
 from hemibit.measure.decoding import DecodeMode
 from hemibit.planning.plan import Plan
@@ -63,6 +65,36 @@ Revision = Annotated[
         "--revision", metavar="NAME", help="A branch, tag or commit of the model on the hub. Default: main."
     ),
 ]
+Calibrate = Annotated[
+    str | None,
+    typer.Option(
+        "--calibrate",
+        metavar="[FILE]",
+        help="Round the weights so that the outputs change least on this text, or on these JSON Lines of "
+        "texts or chats. Without a file, the model writes a text itself.",
+    ),
+]
+OWN_TEXT: Final = "\0"
+"""Stands for the file of a --calibrate that has none. No path can hold it."""
+
+
+def with_optional_values(words: Sequence[str]) -> list[str]:
+    """Typer has no option whose value may be left out, so this fills one in."""
+    filled = list(words)
+    if filled[:1] in (["convert"], ["compare"], ["plan"]):
+        for index, (word, following) in enumerate(itertools.pairwise([*words, "-"])):
+            if word == "--calibrate" and following.startswith("-"):
+                filled[index] = f"--calibrate={OWN_TEXT}"
+    return filled
+
+
+def calibration_file(value: str | None) -> Path | None:
+    return None if value is None or value == OWN_TEXT else as_path(value)
+
+
+def calibration_documents(value: str | None) -> list[Document] | None:
+    path = calibration_file(value)
+    return None if path is None else read_documents(path)
 
 
 def patterns_of(skip: Sequence[str] | None, only: Sequence[str] | None, converts: bool = True) -> Patterns:

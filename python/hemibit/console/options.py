@@ -16,10 +16,10 @@ from hemibit.table_recipes import BITS, AnyRecipe, as_any_recipe
 Item = TypeVar("Item")
 
 RECIPES_HELP: Final = (
-    "Weights only: fp6, fp8-a16, any eXmY of 3 to 8 bits, intB-gG such as int4-g128 (-zp adds zero points), "
-    "mxfp4, mxfp6, mxfp8 or nvfp4. With FP8 activations: fp8, fp6-a8, fp8-block, int4-g128-a8, mxfp4-a8, "
-    "or with 2:4 sparsity fp8-sparse and fp8-sparse-act. These accumulate accurately; "
-    "the suffix -fast asks for fast accumulation, and -invariant for batch invariance."
+    "Weights only: 6bit, fp6, fp8-a16, any eXmY of 3 to 8 bits, intB-gG such as int4-g128 (-zp adds zero "
+    "points), mxfp4, mxfp6, mxfp8 or nvfp4. With FP8 activations: fp8, fp6-a8, fp8-block, "
+    "int4-g128-a8, mxfp4-a8, or with 2:4 sparsity fp8-sparse and fp8-sparse-act. These accumulate "
+    "accurately; the suffix -fast asks for fast accumulation, and -invariant for batch invariance."
 )
 
 

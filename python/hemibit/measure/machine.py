@@ -3,37 +3,24 @@
 import os
 import platform
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Final, Self, TypeAlias, TypeVar
+from typing import Final, TypeVar
 
 import torch
 
+from hemibit._text import Progress as Progress
+from hemibit._text import Step as Step
 from hemibit._text import format_bytes
 from hemibit.kernels import cuda_build_version
-
-Progress: TypeAlias = Callable[[str], None]
-"""Is called with a description of each step of long work, before the step starts."""
 
 Item = TypeVar("Item")
 
 DTYPES: Final = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 DTYPE_NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}
 OLDEST_GPU: Final = (8, 0)
-
-
-class Step(str):
-    """A step's description that also tells what share of the whole work is `done` before it."""
-
-    __slots__ = ("done",)
-    done: float
-
-    def __new__(cls, text: str, done: float) -> Self:
-        step = super().__new__(cls, text)
-        step.done = done
-        return step
 
 
 def with_shares(items: Iterable[Item]) -> Iterator[tuple[float, Item]]:

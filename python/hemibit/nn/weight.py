@@ -13,12 +13,13 @@ from torch import Tensor
 
 from hemibit.kernels import apply_environment
 from hemibit.nn.dispatch import VirtualTensor
+from hemibit.nn.six_bits import best_for
 from hemibit.nn.tensor import Portable, QuantizedTensor
 from hemibit.ops import functional, sparse_ops
 from hemibit.ops.formats import Description
 from hemibit.ops.native import ACTIVATIONS_E4M3, LAYOUT_ROWS, check_device, check_dtype, check_float, ops
 from hemibit.ops.row_error import relative_error
-from hemibit.recipes import Int, Recipe, SparseActivationFP8, SparseFP8, as_recipe, is_scattered
+from hemibit.recipes import Int, Recipe, SixBit, SparseActivationFP8, SparseFP8, as_recipe, is_scattered
 
 
 class QuantizedWeight(QuantizedTensor):
@@ -42,6 +43,8 @@ class QuantizedWeight(QuantizedTensor):
     def around(
         cls, inner: Sequence[Tensor], recipe: Recipe, shape: Sequence[int], dtype: torch.dtype
     ) -> Self:
+        if isinstance(recipe, SixBit):
+            raise ValueError("6bit chooses a format by a layer's weights; without them, name e2m3 or fp6")
         weight = cls._blank(shape, inner[0].device, dtype)
         weight.codes, weight.scale, weight.order = (
             inner[0],
@@ -67,7 +70,7 @@ class QuantizedWeight(QuantizedTensor):
             scale = torch.empty(
                 math.prod(recipe.format.scale_shape(*shape)), dtype=torch.float32, device=device
             )
-            order = _unsorted(recipe, shape[1], device)
+            order = unsorted(recipe, shape[1], device)
         return cls.around((codes, scale, *order), recipe, shape, dtype)
 
     @staticmethod
@@ -78,7 +81,7 @@ class QuantizedWeight(QuantizedTensor):
     def encode(values: Tensor, recipe: Recipe) -> tuple[Portable, float]:
         rows, scale, errors = ops.quantize(values.detach(), recipe.format.id, LAYOUT_ROWS, True)
         scale = scale.view(recipe.format.scale_shape(*values.shape))
-        portable = rows, scale, *_unsorted(recipe, values.shape[1], values.device)
+        portable = rows, scale, *unsorted(recipe, values.shape[1], values.device)
         return portable, math.nan if values.is_meta else relative_error(errors.sum(0))
 
     def rows(self) -> Tensor:
@@ -148,7 +151,7 @@ def linear(input: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -
     return functional.linear(input, weight.codes, weight.scale, bias, description, weight.activation_dtype)
 
 
-def _unsorted(recipe: Recipe, k: int, device: torch.device) -> list[Tensor]:
+def unsorted(recipe: Recipe, k: int, device: torch.device) -> list[Tensor]:
     """The order of columns that stay where they are, if the recipe has an order."""
     return [torch.arange(k, dtype=torch.int32, device=device)] if is_scattered(recipe) else []
 
@@ -194,4 +197,4 @@ def quantize_weight(w: Tensor, recipe: Recipe | str) -> QuantizedWeight:
     """Quantizes an [N, K] weight on its device, for `torch.nn.functional.linear(x, weight)`."""
     recipe = as_recipe(recipe)
     check_weight("the weight", w, recipe)
-    return quantize_checked(w, recipe)[0]
+    return quantize_checked(w, best_for([w]) if isinstance(recipe, SixBit) else recipe)[0]

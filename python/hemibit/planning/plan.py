@@ -34,6 +34,8 @@ class Goal:
     max_kl: float | None
     max_bytes: int | None
     text_tokens: int
+    calibrated: bool | None = None
+    """Whether the KL is that of calibrated weights. A file need not say."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """`hb.plan`: a recipe for each layer of a language model, within a budget."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, Final
 
@@ -15,14 +14,18 @@ from hemibit.measure.quality import Evaluator
 from hemibit.measure.shapes import model_bytes
 from hemibit.measure.text import bundled_text
 from hemibit.nn.linear import Linear, float_weight
+from hemibit.nn.tensor import Portable
 from hemibit.nn.weight import check_weight, resident_layout
+from hemibit.ops.formats import Format
 from hemibit.ops.native import ops
 from hemibit.planning.plan import ORIGINAL, Goal, Outcome, Plan
 from hemibit.planning.search import Choice, Cost, Search, sum_of
 from hemibit.planning.sensitivity import sensitivities
+from hemibit.quantize.calibration import Rounded, calibrate_in_memory, evaluating
+from hemibit.quantize.calibration.batches import Calibration
 from hemibit.quantize.choice import Filter, choose
 from hemibit.quantize.roles import merged_with
-from hemibit.recipes import Recipe, SparseActivationFP8, as_recipe
+from hemibit.recipes import Recipe, SixBit, SparseActivationFP8, as_recipe
 from hemibit.roofline.devices import Device, DeviceLike, find_device
 from hemibit.roofline.estimates import BF16, check_size, estimate
 
@@ -44,6 +47,7 @@ def plan(
     recipes: Sequence[Recipe | str] = DEFAULT_RECIPES,
     device: DeviceLike = None,
     filter_fn: Filter | None = None,
+    calibration: Calibration | None = None,
     progress: Progress | None = None,
 ) -> Plan:
     """Chooses a recipe, or none, for each linear layer of a language model, which is left as it is.
@@ -51,7 +55,8 @@ def plan(
     With `max_kl`, the plan is the fastest found for calls of `tokens` tokens on `device` (see `hb.roofline`)
     whose KL divergence from the model, measured on `text`, is within it. `max_bytes` limits the size of all
     parameters; alone, it gives the plan of the lowest KL that fits. `filter_fn(module, name)` keeps layers
-    out of the plan. Layers that serving engines merge (Q, K and V; gate and up) get the same recipe.
+    out of the plan. Layers that serving engines merge (Q, K and V; gate and up) get the same recipe. With
+    `calibration`, the plan holds for a model that `quantize_` converts with the same batches.
     """
     check_budget(max_kl, max_bytes)
     if not hasattr(tokenizer, "bos_token_id"):
@@ -67,7 +72,7 @@ def plan(
     _check_fits(model, layers, options, max_bytes)
     evaluator = Evaluator.of_text(model, tokenizer, bundled_text() if text is None else text)
 
-    with _evaluating(model):
+    with evaluating(model):
         tell(f"{ORIGINAL}: reading {evaluator.predicted_tokens} tokens of text")
         if math.isnan(evaluator.measure(model, lambda step: tell(f"{ORIGINAL}: {step}")).kl):
             raise ValueError("the model's own predictions are not finite; try bfloat16 or float32")
@@ -76,7 +81,13 @@ def plan(
             raise ValueError("the text reaches none of the layers that could be converted")
         reached = {name: layers[name] for name in estimated}
         _check_fits(model, reached, options, max_bytes)
-        trials = _Trials(model, reached, options, estimated, evaluator, card, tokens, tell)
+        rounded: Mapping[tuple[str, Recipe], Rounded] = {}
+        if calibration is not None:
+            # Recipes that differ only in their activations have the same codes.
+            by_format = {each.format: each for each in options}.values()
+            rounded = calibrate_in_memory(model, dict.fromkeys(reached, by_format), calibration, tell)[0]
+        codes = {(name, each.format): portable for (name, each), (portable, _) in rounded.items()}
+        trials = _Trials(model, reached, options, estimated, codes, evaluator, card, tokens, tell)
         # Each recipe alone is a candidate too, so the plan is never worse than one of those.
         singles = {each.name: trials.outcome(trials.single(each)) for each in options}
         best = trials.best(max_kl, max_bytes)
@@ -91,6 +102,7 @@ def plan(
         max_kl and float(max_kl),
         max_bytes and int(max_bytes),
         evaluator.predicted_tokens,
+        calibration is not None,
     )
     return Plan(
         {**dict.fromkeys(layers, ORIGINAL), **trials.recipes(best)},
@@ -118,6 +130,7 @@ class _Trials:
         layers: Mapping[str, nn.Module],
         options: Sequence[Recipe],
         estimated: Mapping[str, Sequence[float]],
+        calibrated: Mapping[tuple[str, Format], Portable],
         evaluator: Evaluator,
         card: Device,
         tokens: int,
@@ -125,6 +138,7 @@ class _Trials:
     ) -> None:
         self._model, self._layers, self._options = model, layers, options
         self._evaluator, self._progress, self._trials = evaluator, progress, 0
+        self._calibrated = calibrated
         self._other_bytes = _other_bytes(model, layers)
         costs: dict[str, list[Cost]] = {}
         for name, layer in layers.items():
@@ -158,6 +172,12 @@ class _Trials:
             hardware_bound=any(self._ideal[index] for index in choice),
         )
 
+    def _converted(self, name: str, recipe: Recipe) -> Linear:
+        layer = Linear.from_float(self._layers[name], recipe)
+        if codes := self._calibrated.get((name, recipe.format)):
+            layer.weight.load_(codes)
+        return layer
+
     def _measure(self, choice: Choice) -> float:
         if not (recipes := self.recipes(choice)):
             return 0.0
@@ -167,7 +187,7 @@ class _Trials:
         self._progress(Step(f"{label}: measuring; estimated KL {self._search.total(choice).kl:.3g}", done))
         try:
             for name, recipe in recipes.items():
-                vars(self._layers[name])["forward"] = Linear.from_float(self._layers[name], recipe).forward
+                vars(self._layers[name])["forward"] = self._converted(name, recipe).forward
             return max(
                 self._evaluator.measure(self._model, lambda step: self._progress(f"{label}: {step}")).kl, 0.0
             )
@@ -203,7 +223,12 @@ def _merged_groups(layers: Iterable[str]) -> list[list[str]]:
 def _options(recipes: Sequence[Recipe | str]) -> list[Recipe]:
     if isinstance(recipes, str) or not recipes:
         raise ValueError(f"recipes must be a list of at least one recipe, got {recipes!r}")
-    options = list(dict.fromkeys(map(as_recipe, recipes)))
+    given = map(as_recipe, recipes)
+    options: list[Recipe] = list(
+        dict.fromkeys(
+            each for one in given for each in (one.candidates if isinstance(one, SixBit) else [one])
+        )
+    )
     if changing := [each.name for each in options if isinstance(each, SparseActivationFP8)]:
         raise ValueError(f"{changing[0]} changes what a layer computes, so the planner cannot choose it")
     return options
@@ -237,15 +262,3 @@ def _check_fits(
             f"takes at least {least} bytes ({format_bytes(least)}), of which {format_bytes(other)} is not "
             "converted"
         )
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.inference_mode(False):
-            model.eval()
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

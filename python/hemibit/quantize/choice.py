@@ -1,6 +1,7 @@
 """The one rule that chooses layers, for `quantize_`, `HemibitConfig` and `hemibit convert`."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Final
@@ -12,14 +13,15 @@ from hemibit.nn import embedding
 from hemibit.nn.linear import float_weight, is_conv1d, is_linear
 from hemibit.nn.module import QuantizedModule
 from hemibit.nn.serialization import key_of
+from hemibit.nn.six_bits import best_for
 from hemibit.planning.plan import Plan
 from hemibit.quantize.blocks import class_name, find_blocks
 from hemibit.quantize.patterns import NO_PATTERNS, Patterns, check_matches, matches, singles_out
 from hemibit.quantize.plan_keys import check_plan_applies, converts_nothing, keys_of_layers
 from hemibit.quantize.report import SkippedWeight
-from hemibit.quantize.roles import Role, find_roles
+from hemibit.quantize.roles import Role, find_roles, merged_with
 from hemibit.quantize.ties import find_ties
-from hemibit.recipes import SparseActivationFP8
+from hemibit.recipes import SixBit, SparseActivationFP8
 from hemibit.table_recipes import AnyRecipe, IntRows, as_any_recipe
 
 Filter = Callable[[nn.Module, str], bool]
@@ -89,6 +91,27 @@ def choose(
         if not any(matches(pattern, name) for name in chosen):
             raise converts_nothing(pattern, [each for each in skipped if matches(pattern, each.name)])
     return chosen, skipped
+
+
+def warn_if_uncalibrated(recipe: object, is_calibrated: bool) -> None:
+    if isinstance(recipe, Plan) and recipe.goal and recipe.goal.calibrated and not is_calibrated:
+        warnings.warn(
+            "the plan was made for calibrated weights, so it meets its budget only with them", stacklevel=3
+        )
+
+
+def settle(recipes: Mapping[str, AnyRecipe], weight_of: Callable[[str], Tensor]) -> dict[str, AnyRecipe]:
+    """The recipes, with a format in place of each `6bit`. Layers that engines merge get the same."""
+    settled = dict(recipes)
+    for name in recipes:
+        if isinstance(settled[name], SixBit):
+            group = six_bit_group(name, recipes)
+            settled |= dict.fromkeys(group, best_for(map(weight_of, group)))
+    return settled
+
+
+def six_bit_group(name: str, recipes: Mapping[str, AnyRecipe]) -> tuple[str, ...]:
+    return tuple(each for each in merged_with(name) if isinstance(recipes.get(each), SixBit))
 
 
 def _other_weights(model: nn.Module) -> list[str]:

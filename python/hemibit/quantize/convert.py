@@ -7,13 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hemibit._text import Progress
 from hemibit.nn.embedding import Embedding, EmbeddingBag, float_table
 from hemibit.nn.linear import Linear, float_weight, is_conv1d
 from hemibit.nn.module import QuantizedModule
 from hemibit.nn.serialization import tensor_class
 from hemibit.nn.tensor import QuantizedTensor
 from hemibit.quantize.blocks import base_layer
-from hemibit.quantize.choice import Assignment, Choice, Filter, choose, is_placed_by_accelerate
+from hemibit.quantize.calibration import Rounded, calibrate_in_memory
+from hemibit.quantize.calibration.batches import Calibration
+from hemibit.quantize.choice import (
+    Assignment,
+    Choice,
+    Filter,
+    choose,
+    is_placed_by_accelerate,
+    resolve,
+    settle,
+    warn_if_uncalibrated,
+)
 from hemibit.quantize.fusion import fuse_, unfuse_
 from hemibit.quantize.patterns import PatternList, Patterns
 from hemibit.quantize.report import ConvertedLayer, Report
@@ -31,6 +43,8 @@ def quantize_(
     *,
     skip: PatternList = None,
     only: PatternList = None,
+    calibration: Calibration | None = None,
+    progress: Progress | None = None,
 ) -> Report:
     """Turns the model's layers into quantized ones, in place and one at a time.
 
@@ -38,16 +52,27 @@ def quantize_(
     default, heads, routers, adapters and the layers that transformers keeps in float32 stay dense.
     `filter_fn(module, name)` chooses instead, and so does a mapping from layer names or patterns to recipes.
     `skip` and `only` narrow the choice by patterns such as "*.vision*". Tied weights are always left alone.
-    If a chosen weight is refused, no layer is changed.
+    With `calibration`, batches of the model's inputs, weights are rounded so that the outputs change least.
+    If a chosen weight is refused, or calibration fails, no layer is changed.
     """
     chosen, skipped = choose(model, recipe, filter_fn, patterns=Patterns.of(skip, only))
+    warn_if_uncalibrated(resolve(recipe), calibration is not None)
     layers = {name: model.get_submodule(name) for name in chosen}
     for name, each in chosen.items():
         what = f"the weight of layer {name!r}" if name else "the layer's weight"
         tensor_class(each).check(what, _dense(layers[name], each), each)
+    chosen = settle(chosen, lambda name: float_weight(layers[name]))
     before = model_bytes(model)
+    rounded: dict[tuple[str, Any], Rounded] = {}
+    nearest: dict[str, str] = {}
+    if calibration is not None:
+        linear = {name: [each] for name, each in chosen.items() if not isinstance(each, IntRows)}
+        rounded, nearest = calibrate_in_memory(model, linear, calibration, progress or (lambda _: None))
     with _changing_layers(model):
-        converted = [_convert(name, layers[name], each) for name, each in chosen.items()]
+        converted = [
+            _convert(name, layers[name], each, rounded.pop((name, each), None), nearest.get(name))
+            for name, each in chosen.items()
+        ]
     return Report(tuple(converted), tuple(skipped), tuple(fuse_(model)), before, model_bytes(model))
 
 
@@ -109,13 +134,16 @@ def _dense(module: nn.Module, recipe: AnyRecipe) -> Tensor:
     return float_table(module) if isinstance(recipe, IntRows) else float_weight(module)
 
 
-def _convert(name: str, module: nn.Module, recipe: AnyRecipe) -> ConvertedLayer:
+def _convert(
+    name: str, module: nn.Module, recipe: AnyRecipe, rounded: Rounded | None, why_nearest: str | None
+) -> ConvertedLayer:
     dense, kind = _dense(module, recipe), tensor_class(recipe)
-    portable, error = kind.encode(dense, recipe)
+    portable, error = rounded or kind.encode(dense, recipe)
     weight = kind.from_portable(portable, recipe, dense.shape, dense.dtype)
     _take_over(module, weight)
+    shape = dense.shape[0], dense.shape[1]
     return ConvertedLayer(
-        name, recipe.name, (dense.shape[0], dense.shape[1]), dense.nbytes, weight.nbytes, error
+        name, recipe.name, shape, dense.nbytes, weight.nbytes, error, bool(rounded), why_nearest
     )
 
 

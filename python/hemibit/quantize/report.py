@@ -17,6 +17,9 @@ class ConvertedLayer:
     bytes_after: int
     error: float
     """|W - dequantized W| / |W| in the Frobenius norm; NaN on the meta device."""
+    calibrated: bool = False
+    why_nearest: str | None = None
+    """Why it was rounded to nearest although calibration was asked for."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,13 @@ class Report:
         yield f"Converted {count} layer{'' if count == 1 else 's'}: {change}"
         groups = folded(self.converted, lambda layer: layer.name, lambda layer: (layer.recipe, layer.shape))
         yield from _columns([_converted_row(name, layers) for name, layers in groups], "  ")
+        if calibrated := sum(layer.calibrated for layer in self.converted):
+            yield f"Calibrated {calibrated} of them"
+        for reason in dict.fromkeys(layer.why_nearest for layer in self.converted if layer.why_nearest):
+            yield from _wrap(f"Rounded to nearest, without calibration, as {reason}:", "")
+            names = [layer.name for layer in self.converted if layer.why_nearest == reason]
+            for name, alike in folded(names, str, lambda _: None):
+                yield from _wrap(_label(name, len(alike)), "  ")
         if self.fused:
             yield "Fused with the squared ReLU between them:"
             blocks = folded(self.fused, lambda pair: pair[0], lambda pair: without_numbers(pair[1]))

@@ -6,26 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Final
 
-from hemibit._atomic import is_stream, new_file
 from hemibit._text import printable
+from hemibit.measure.figures import save_plot
 from hemibit.roofline.estimates import BF16, Shape, estimate
 from hemibit.roofline.survey import Survey
 
-_FORMATS: Final = ("png", "svg", "pdf")
 _MAX_PANELS: Final = 6
 _LEAST_TOKEN_RANGE: Final = 4096
-
-
-def check_plot(path: Path) -> None:
-    """Refuses, before the work, what `plot` could not draw."""
-    if _format(path) not in _FORMATS:
-        raise ValueError(f"a plot's name must end in .{', .'.join(_FORMATS)}, got {path.name!r}")
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError as error:
-        raise ImportError(
-            f"a plot needs matplotlib ({error}); install it with pip install matplotlib"
-        ) from error
 
 
 def plot(survey: Survey, path: Path) -> None:
@@ -49,14 +36,7 @@ def plot(survey: Survey, path: Path) -> None:
         each.grid(alpha=0.25)
     figure.suptitle(_title(survey), parse_math=False)
     figure.legend(handles=_legend(survey), loc="outside lower center", ncols=8, frameon=False)
-    with new_file(path) as draft:
-        figure.savefig(draft, format=_format(path), dpi=110)
-
-
-def _format(path: Path) -> str:
-    """A stream whose name gives no format gets a PNG."""
-    suffix = path.suffix.lower().removeprefix(".")
-    return "png" if suffix not in _FORMATS and is_stream(path) else suffix
+    save_plot(figure, path)
 
 
 def _weights(survey: Survey, most: int) -> list[tuple[int, int]]:

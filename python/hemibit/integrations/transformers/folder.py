@@ -3,8 +3,8 @@
 import json
 import shutil
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,18 +19,18 @@ from hemibit.checkpoint.foreign import export as compressed
 from hemibit.checkpoint.layer import StoredLayer, weight_shape
 from hemibit.checkpoint.reader import Checkpoint, open_checkpoint
 from hemibit.checkpoint.tensor_files import StoredTensor
-from hemibit.integrations.transformers import export, other_files
+from hemibit.integrations.transformers import calibrating, export, other_files
 from hemibit.integrations.transformers.config import meta_model
 from hemibit.integrations.transformers.skeleton import Placement, Skeleton
 from hemibit.nn.linear import is_conv1d
-from hemibit.nn.serialization import Entries, key_of, keyed, outline, to_entries
-from hemibit.quantize.choice import Assignment
+from hemibit.nn.serialization import Entries, key_of, keyed, outline, tensor_class, to_entries
+from hemibit.quantize.choice import Assignment, settle, warn_if_uncalibrated
 from hemibit.quantize.convert import prepare_
 from hemibit.quantize.fusion import fuse_
 from hemibit.quantize.patterns import NO_PATTERNS, Patterns
 from hemibit.quantize.report import ConvertedLayer, Report, SkippedWeight
 from hemibit.quantize.roles import Role, find_roles, merged_with
-from hemibit.recipes import FP8, MX, NVFP4, FPx
+from hemibit.recipes import FP8, MX, NVFP4, SixBit
 from hemibit.table_recipes import AnyRecipe, IntRows
 
 ProgressBar: TypeAlias = Callable[[int], AbstractContextManager[Callable[[int], None]]]
@@ -59,22 +59,26 @@ def convert_folder(
     patterns: Patterns = NO_PATTERNS,
     exporting: bool = False,
     requantize: bool = False,
+    calibration: calibrating.Request | None = None,
     progress: ProgressBar = _no_progress,
 ) -> Report:
     """Writes the model in `source`, whose `config` this is, as a quantized one in the new folder `out`.
 
-    With no recipe, quantized layers keep theirs, and a dense model becomes fp6. `exporting` writes
+    With no recipe, quantized layers keep theirs, and a dense model becomes 6bit. `exporting` writes
     compressed-tensors' format, and then a dense model becomes fp8.
     """
     checkpoint = open_checkpoint(source)
     if recipe is None and not checkpoint.layers:
-        recipe = FP8() if exporting else FPx(3, 2)
+        recipe = FP8() if exporting else SixBit()
     if recipe is None and patterns:
         raise ValueError(
             f"{source} is already quantized, so patterns need a recipe for the layers they choose"
         )
+    warn_if_uncalibrated(recipe, calibration is not None)
+    if calibration is not None and checkpoint.layers:
+        raise ValueError(f"{source} is already quantized, and calibration needs the original weights")
     conversion = _Conversion(checkpoint, config, recipe, patterns, exporting, requantize, must_convert=True)
-    if dropped := _write(conversion, source, out, progress):
+    if dropped := _write(conversion, source, out, progress, calibration):
         names = some_of([str(path) for path in dropped], most=20)
         warnings.warn(f"not copied, as the converted model does not need them: {names}", stacklevel=2)
     return conversion.report()
@@ -85,18 +89,28 @@ def translate_folder(source: Path, config: Any, out: Path) -> None:
     conversion = _Conversion(
         open_checkpoint(source), config, None, NO_PATTERNS, False, False, must_convert=False
     )
-    _write(conversion, source, out, _no_progress)
+    _write(conversion, source, out, _no_progress, None)
 
 
-def _write(conversion: "_Conversion", source: Path, out: Path, progress: ProgressBar) -> list[Path]:
+def _write(
+    conversion: "_Conversion",
+    source: Path,
+    out: Path,
+    progress: ProgressBar,
+    calibration: calibrating.Request | None,
+) -> list[Path]:
     """Returns the files of the source that were dropped."""
     shards: dict[Path, list[_Job]] = {}
     for job in conversion.jobs:
         shards.setdefault(job.source, []).append(job)
     total = sum(_size(job) for jobs in shards.values() for job in jobs)
     copied, dropped = other_files.sort_files(source, conversion.source_files)
-    with _atomic.new_folder(out, last=files.CONFIG) as draft, progress(total) as advance:
-        _atomic.check_room(out, draft, total + sum((source / path).stat().st_size for path in copied))
+    with _atomic.new_folder(out, last=files.CONFIG) as draft, ExitStack() as stack:
+        others = sum((source / path).stat().st_size for path in copied)
+        _atomic.check_room(out, draft, total * (1 if calibration is None else 2) + others)
+        if calibration is not None:
+            stack.enter_context(conversion.calibrated(calibration, draft))
+        advance = stack.enter_context(progress(total))
         places: dict[str, str] = {}
         metadata = conversion.metadata if len(shards) == 1 else manifest.for_shards(conversion.metadata)
         for number, jobs in enumerate(shards.values(), 1):
@@ -143,11 +157,17 @@ class _Conversion:
             why = layer.main_reason(self._skipped)
             raise ValueError(f"no layer of {checkpoint.path} would be converted{why}")
         for name, stored in self._placement.layers.items():
+            if isinstance(self._recipes.get(name), SixBit):
+                kept = (each for each in SixBit.candidates if stored.is_stored_as(each))
+                self._recipes[name] = next(kept, SixBit())
             stored.check(self._shape(name), self._recipes.get(name), requantize)
         self._sources = {
             name: self._placement.layers.get(name) or self._placement.tensors[key_of(name, "weight")]
             for name in self._recipes
         }
+        if not exporting:  # the files' headers name each format, so 6bit must read the weights once before
+            self._recipes = settle(self._recipes, self._checked_weight)
+        self._calibrated: calibrating.Results | None = None
         self._converted: dict[str, ConvertedLayer] = {}
         self._merged: dict[str, tuple[Entries, float]] = {}
         self.settings: dict[str, Any] = {}
@@ -160,6 +180,26 @@ class _Conversion:
             self.settings = manifest.describe(self._recipes) | ({"spare": spare} if spare else {})
             self.metadata = manifest.metadata(self.settings)
         self.jobs = self._jobs()
+
+    @contextmanager
+    def calibrated(self, request: calibrating.Request, scratch: Path) -> Iterator[None]:
+        linear = {name: each for name, each in self._recipes.items() if not isinstance(each, IntRows)}
+        if not linear:
+            raise ValueError("calibration needs a linear layer to convert, and none was chosen")
+        model = self._skeleton, self._placement
+        with calibrating.calibrated(
+            request, *model, linear, self._checked_weight, scratch
+        ) as self._calibrated:
+            yield
+
+    def _checked_weight(self, name: str) -> Tensor:
+        stored, recipe = self._sources[name], self._recipes[name]
+        weight = (
+            stored.dense(self._shape(name)) if isinstance(stored, StoredLayer) else self._dense(name, stored)
+        )
+        with layer.naming(name):
+            tensor_class(recipe).check("the weight", weight, recipe)
+        return weight
 
     def _jobs(self) -> list[_Job]:
         jobs = [self._quantizing(name, stored) for name, stored in self._sources.items()]
@@ -220,8 +260,10 @@ class _Conversion:
             shares_scale = self._exporting and isinstance(recipe, NVFP4)
             entries, error = self._with_one_scale(name) if shares_scale else self._entries(name)
             before, after = sum(part.nbytes for part in parts), sum(each.nbytes for each in entries.values())
+            nearest = self._calibrated.nearest.get(name) if self._calibrated else None
+            is_calibrated = bool(self._calibrated) and not nearest and not isinstance(recipe, IntRows)
             self._converted[name] = ConvertedLayer(
-                name, recipe.name, (shape[0], shape[1]), before, after, error
+                name, recipe.name, (shape[0], shape[1]), before, after, error, is_calibrated, nearest
             )
             return as_stored(entries).items()
 
@@ -232,7 +274,8 @@ class _Conversion:
         recipe, shape, stored = self._recipes[name], self._shape(name), self._sources[name]
         if isinstance(stored, StoredLayer):
             return stored.entries(shape, recipe)
-        portable, error = layer.quantize(name, self._dense(name, stored), recipe)
+        rounded = self._calibrated.get(name) if self._calibrated else None
+        portable, error = rounded or layer.quantize(name, self._dense(name, stored), recipe)
         return to_entries(portable, recipe, shape), error
 
     def _with_one_scale(self, name: str) -> tuple[Entries, float]:

@@ -5,6 +5,7 @@ all tensors have been read, before transformers initializes what is missing and 
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -13,16 +14,19 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 
 from hemibit.checkpoint import files
-from hemibit.checkpoint.layer import checked_portable, main_reason, quantize, weight_shape
+from hemibit.checkpoint.layer import checked_portable, main_reason, naming, quantize, weight_shape
 from hemibit.checkpoint.reader import from_header
 from hemibit.checkpoint.tensor_files import read_header
 from hemibit.integrations.transformers.skeleton import Skeleton
 from hemibit.nn.linear import is_conv1d
 from hemibit.nn.serialization import Entries, key_of, outline, tensor_class
-from hemibit.nn.tensor import QuantizedTensor
-from hemibit.quantize.choice import Assignment, Filter
+from hemibit.nn.six_bits import Contest
+from hemibit.nn.tensor import Portable, QuantizedTensor
+from hemibit.nn.weight import QuantizedWeight
+from hemibit.quantize.choice import Assignment, Filter, six_bit_group
 from hemibit.quantize.convert import install_
 from hemibit.quantize.patterns import Patterns
+from hemibit.recipes import FPx, SixBit
 from hemibit.table_recipes import AnyRecipe
 
 
@@ -34,6 +38,9 @@ class Loading(ConversionOps):
         self._recipes: dict[str, AnyRecipe] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._stored: dict[str, Entries] = {}
+        self._contests: dict[tuple[str, ...], Contest] = defaultdict(Contest)
+        self._alternatives: dict[str, dict[FPx, Portable]] = {}
+        """The codes of each `6bit` layer in the formats that it may yet get instead of its present one."""
         self._error: Exception | None = None
         self.is_finished = False
         source = Path(model.config.name_or_path)
@@ -105,8 +112,33 @@ class Loading(ConversionOps):
     def _quantize(self, name: str, weight: Tensor) -> QuantizedTensor:
         recipe = self._recipes[name]
         dense = weight.t() if is_conv1d(self._model.get_submodule(name)) else weight
-        portable, _ = quantize(name, dense, recipe)
+        if isinstance(recipe, SixBit):
+            recipe, portable = self._enter(name, dense)
+        else:
+            portable, _ = quantize(name, dense, recipe)
         return tensor_class(recipe).from_portable(portable, recipe, dense.shape, dense.dtype).as_parameter()
+
+    def _enter(self, name: str, dense: Tensor) -> tuple[FPx, Portable]:
+        """The best format so far for a `6bit` layer. The layers that it is merged with may come later."""
+        with naming(name):
+            QuantizedWeight.check("the weight", dense, SixBit())
+        group = six_bit_group(name, self._recipes)
+        contest = self._contests[group]
+        self._alternatives[name] = contest.enter(dense)
+        portable = self._alternatives[name].pop(contest.winner)
+        if all(each in self._alternatives for each in group):
+            for each in group:
+                self._alternatives[each] = {
+                    r: p for r, p in self._alternatives[each].items() if r == contest.winner
+                }
+        return contest.winner, portable
+
+    def _settled(self, name: str, weight: QuantizedTensor) -> QuantizedTensor:
+        if name not in self._alternatives:
+            return weight
+        winner = self._contests[six_bit_group(name, self._recipes)].winner
+        portable = self._alternatives.pop(name).get(winner)
+        return weight.from_portable(portable, winner, weight.shape, weight.dtype) if portable else weight
 
     def __deepcopy__(self, _: object) -> Self:
         return self
@@ -125,7 +157,7 @@ class Loading(ConversionOps):
                 layer.weight = self._assemble(name, layer).as_parameter()
             # A weight that is missing, or of another shape, stays dense for transformers to initialize.
             if isinstance(layer.weight, QuantizedTensor):
-                weights[name] = layer.weight
+                weights[name] = self._settled(name, layer.weight)
         install_(model, weights)
         for name in weights:
             model.get_submodule(name).weight._is_hf_initialized = True

@@ -25,7 +25,7 @@ from hemibit.planning.plan import Plan
 from hemibit.quantize.choice import Choice, Filter, resolve
 from hemibit.quantize.convert import dequantize_, recipes_of
 from hemibit.quantize.patterns import NO_PATTERNS, PatternList, Patterns, has_wildcard
-from hemibit.recipes import as_recipe
+from hemibit.recipes import SixBit, as_recipe
 from hemibit.table_recipes import as_any_recipe
 
 
@@ -40,7 +40,7 @@ class HemibitConfig(QuantizationConfigMixin):
 
     def __init__(
         self,
-        recipe: Choice = "fp6",
+        recipe: Choice = "6bit",
         filter_fn: Filter | None = None,
         *,
         skip: PatternList = None,
@@ -72,7 +72,10 @@ class HemibitConfig(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         recipe = resolve(self.recipe)
-        if isinstance(recipe, Plan) and not self.patterns and not any(map(has_wildcard, recipe.layers)):
+        is_by_layer = (
+            isinstance(recipe, Plan) and not self.patterns and not any(map(has_wildcard, recipe.layers))
+        )
+        if isinstance(recipe, Plan) and is_by_layer and SixBit() not in recipe.values():
             return manifest.describe(recipe)
         recipes = recipe.values() if isinstance(recipe, Plan) else [recipe]
         return {

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from hemibit.integrations.vllm.forms import Dense, Form, Key
-from hemibit.nn.serialization import Entries, from_entries
+from hemibit.nn.serialization import Entries, from_entries, to_entries
+from hemibit.nn.six_bits import Contest
 from hemibit.nn.slicing import can_join, cut_columns, cut_rows, step_of
 from hemibit.nn.tensor import Portable
 from hemibit.nn.weight import QuantizedWeight
-from hemibit.recipes import as_recipe
+from hemibit.recipes import Recipe, SixBit, as_recipe
 
 DAMAGED: Final = "the checkpoint does not match its config.json, so download or convert it again"
 
@@ -50,7 +51,11 @@ class Assembly:
         self._columns, self._device = columns, device
         self._keys = [{key.name: key for key in part.form.tensors()} for part in parts]
         self._arrived: list[Entries] = [{} for _ in parts]
-        self._converted: dict[int, Portable] = {}
+        self._converted: dict[int, dict[Recipe | None, Portable]] = {}
+        """Each part in its recipe, or in both of those that 6bit chooses from."""
+        self._contest = Contest()
+        self.six_bits: Recipe | None = None
+        """What 6bit has chosen. A reload keeps it, as compiled graphs hold the format."""
         self._weights: list[Tensor] | None = None
         for part in parts if columns.size != columns.whole else ():
             with _naming(part):
@@ -118,18 +123,28 @@ class Assembly:
     def _convert(self, index: int, form: Form, rows: Cut | None) -> None:
         """`rows` are this rank's among those that have arrived, unless only its own were kept."""
         tensors, self._arrived[index] = self._arrived[index], {}
-        recipe, columns = form.recipe, self._columns
-        n = self.parts[index].rows.size if rows is None else rows.whole
-        entries = form.entries(tensors, (n, columns.whole))
-        if recipe is None:
-            portable: Portable = (entries["weight"].narrow(1, columns.start, columns.size),)
+        shape = self.parts[index].rows.size if rows is None else rows.whole, self._columns.whole
+        made: dict[Recipe | None, Entries]
+        if isinstance(form, Dense) and isinstance(form.recipe, SixBit):
+            encoded = self._contest.enter(form.checked(tensors, shape))
+            made = {recipe: to_entries(portable, recipe, shape) for recipe, portable in encoded.items()}
         else:
-            entries = cut_columns(entries, recipe, (n, columns.whole), columns.start, columns.size)
-            portable = from_entries(entries, recipe, (n, columns.size))
-            portable = portable if rows is None else cut_rows(portable, recipe, rows.start, rows.size)
-        self._converted[index] = portable
+            made = {form.recipe: form.entries(tensors, shape)}
+        del tensors
+        self._converted[index] = {
+            recipe: self._cut(each, recipe, shape, rows) for recipe, each in made.items()
+        }
         if len(self._converted) == len(self.parts):
             self._weights = [self._join(run) for run in self._runs()]
+
+    def _cut(
+        self, entries: Entries, recipe: Recipe | None, shape: tuple[int, int], rows: Cut | None
+    ) -> Portable:
+        start, size = self._columns.start, self._columns.size
+        if recipe is None:
+            return (entries["weight"].narrow(1, start, size),)
+        portable = from_entries(cut_columns(entries, recipe, shape, start, size), recipe, (shape[0], size))
+        return portable if rows is None else cut_rows(portable, recipe, rows.start, rows.size)
 
     def _runs(self) -> Iterator[range]:
         """The neighbouring parts that can be one matrix."""
@@ -143,7 +158,9 @@ class Assembly:
 
     def _join(self, indices: Sequence[int]) -> Tensor:
         recipe = self.parts[indices[0]].form.recipe
-        pieces = zip(*(self._converted.pop(index) for index in indices), strict=True)
+        if isinstance(recipe, SixBit):
+            recipe = self.six_bits = self.six_bits or self._contest.winner
+        pieces = zip(*(self._converted.pop(index)[recipe] for index in indices), strict=True)
         portable = tuple(torch.cat(each) if len(each) > 1 or recipe is None else each[0] for each in pieces)
         del pieces
         if recipe is None:

@@ -1,7 +1,6 @@
 """The class that vLLM asks how to run each layer. Every process imports it, so it imports little."""
 
-import hashlib
-import json
+import copy
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any, Self
@@ -10,6 +9,7 @@ import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from hemibit.checkpoint.manifest import METHOD
+from hemibit.integrations.vllm.cache_key import add_to_cache_key
 from hemibit.integrations.vllm.census import Census
 from hemibit.integrations.vllm.selection import DEFAULT, select
 from hemibit.ops.native import FLOAT_DTYPES
@@ -24,8 +24,7 @@ class HemibitConfig(QuantizationConfig):
         super().__init__()
         self.selection, self.census = select(settings), Census()
         self.has_tied_head = self.is_reported = False
-        identity = json.dumps([version("hemibit"), settings])  # unsorted, as the order of patterns counts
-        self._fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+        self._identity = [version("hemibit"), copy.deepcopy(dict(settings))]
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
@@ -63,8 +62,8 @@ class HemibitConfig(QuantizationConfig):
             raise ValueError(f"{model_name} is quantized already, so it takes no plan; serve the dense model")
         self.selection.set_model(hf_config.get_text_config())
         self.has_tied_head = getattr(hf_config.get_text_config(), "tie_word_embeddings", False)
-        # The key of the compile cache covers the model's config, but neither a plan's file nor this object.
-        hf_config.hemibit_fingerprint = self._fingerprint
+        hf_config.hemibit_fingerprint = None
+        add_to_cache_key(hf_config, self._identity)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         def rename(name: str) -> str | None:

@@ -15,7 +15,7 @@ from hemibit.nn.serialization import Entries, entries_of, format_entry, from_ent
 from hemibit.nn.slicing import step_of
 from hemibit.nn.weight import QuantizedWeight
 from hemibit.ops.native import FLOAT_DTYPES
-from hemibit.recipes import FP8, Recipe, SparseFP8
+from hemibit.recipes import FP8, Recipe, SixBit, SparseFP8
 
 
 @dataclass(frozen=True)
@@ -58,22 +58,30 @@ class Dense(Form):
 
     @property
     def is_by_row(self) -> bool:
-        return self.recipe is None or self.recipe.format.is_row_scaled
+        # Every rank must choose the same format for 6bit, so each judges by all rows.
+        return self.recipe is None or (
+            self.recipe.format.is_row_scaled and not isinstance(self.recipe, SixBit)
+        )
 
     def tensors(self) -> tuple[Key, ...]:
         return (Key("weight"),)
 
     def entries(self, tensors: Mapping[str, Tensor], shape: tuple[int, int]) -> Entries:
+        weight = self.checked(tensors, shape)
+        if self.recipe is None:
+            return {"weight": weight}
+        return to_entries(QuantizedWeight.encode(weight, self.recipe)[0], self.recipe, shape)
+
+    def checked(self, tensors: Mapping[str, Tensor], shape: tuple[int, int]) -> Tensor:
         weight = tensors["weight"]
         if weight.dtype not in FLOAT_DTYPES or weight.shape != shape:
             raise ValueError(
                 f"weight must be dense, with {shape[1]} columns, got {weight.dtype} {list(weight.shape)}; "
                 "a checkpoint that is quantized already takes no recipe"
             )
-        if self.recipe is None:
-            return {"weight": weight}
-        QuantizedWeight.check("the weight", weight, self.recipe)
-        return to_entries(QuantizedWeight.encode(weight, self.recipe)[0], self.recipe, shape)
+        if self.recipe is not None:
+            QuantizedWeight.check("the weight", weight, self.recipe)
+        return weight
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from hemibit.integrations.vllm import layout
 from hemibit.integrations.vllm.assembly import DAMAGED, Assembly, Part
+from hemibit.integrations.vllm.cache_key import add_to_cache_key
 from hemibit.integrations.vllm.census import Census
 from hemibit.integrations.vllm.forms import Dense, Form
 from hemibit.integrations.vllm.selection import Selection
@@ -122,6 +123,7 @@ class HemibitLinearMethod(LinearMethodBase):
         self._biased_parts: set[int] = set()
         engine = get_current_vllm_config()
         self._invents_weights = engine.load_config.load_format == "dummy"
+        self._model_config = engine.model_config
         _check_engine(engine, forms)
 
     def create_weights(
@@ -184,6 +186,9 @@ class HemibitLinearMethod(LinearMethodBase):
         for name, count in self._assembly.expected().items():
             if count > 0:  # an optional tensor may still arrive after a reload has packed the layer
                 delattr(layer, name)
+        if self._assembly.six_bits is not None and not self._products:
+            # A compiled graph holds each layer's format, so the cache's key must have those that were chosen.
+            add_to_cache_key(self._model_config.hf_config, [*self._forms, self._assembly.six_bits.name])
         self._products = []
         for index, weight in enumerate(weights):
             self._install(layer, f"_{index}" if index else "", weight)

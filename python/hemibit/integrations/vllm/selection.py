@@ -22,7 +22,7 @@ from hemibit.table_recipes import AnyRecipe, IntRows
 Rename: TypeAlias = Callable[[str], str | None]
 """From a layer's stored name to the engine's, or to None if the engine drops the layer."""
 
-DEFAULT: Final = {"quant_method": manifest.METHOD, "recipe": "fp6"}
+DEFAULT: Final = {"quant_method": manifest.METHOD, "recipe": "6bit"}
 _WHERE: Final = "the quantization_config"
 _USE_VLLM: Final = "leave out --quantization hemibit, and vLLM runs it on its own kernels"
 _REARRANGED: Final = ("bloom", "gpt2", "gpt_neox", "llama4", "llama4_text")
