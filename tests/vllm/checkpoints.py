@@ -1,6 +1,7 @@
 """Small random models, and their checkpoints in each form that the plugin reads."""
 
 import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -71,6 +72,11 @@ def converted(source, folder, recipe, *options):
 
 def exported(source, folder, recipe="fp8"):
     return converted(source, folder, recipe, "--format", "compressed-tensors")
+
+
+def of_another_tool(name, folder):
+    """vLLM reads every safetensors file in a folder, so the expected values stay behind."""
+    return shutil.copytree(OTHER_TOOLS / name, folder, ignore=shutil.ignore_patterns("expected.*"))
 
 
 def in_transformers(folder, **options):

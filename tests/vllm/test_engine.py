@@ -38,7 +38,7 @@ def smol():
 
 @pytest.fixture(scope="module")
 def smol_fp6(smol, tmp_path_factory):
-    return converted(smol, tmp_path_factory.mktemp("smol") / "fp6", "fp6")
+    return converted(smol, tmp_path_factory.mktemp("smol") / "6bit", "6bit")
 
 
 @pytest.fixture(autouse=True)

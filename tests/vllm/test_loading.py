@@ -168,8 +168,9 @@ def test_groups_and_blocks_are_cut_between_their_scales_in_each_way_of_loading(t
 
 
 @pytest.mark.filterwarnings("ignore:.*quantizes activations")
-@pytest.mark.parametrize("source", sorted(OTHER_TOOLS.iterdir()), ids=lambda path: path.name)
-def test_another_tools_checkpoint_computes_as_its_conversion(tmp_path, source):
+@pytest.mark.parametrize("name", sorted(path.name for path in OTHER_TOOLS.iterdir()))
+def test_another_tools_checkpoint_computes_as_its_conversion(tmp_path, name):
+    source = checkpoints.of_another_tool(name, tmp_path / "source")
     assert main(["convert", str(source), str(tmp_path / "converted")]) == 0
     model = load(source, quantization="hemibit", max_model_len=16)
     assert len(quantized_layers(model)) == 4
@@ -177,7 +178,7 @@ def test_another_tools_checkpoint_computes_as_its_conversion(tmp_path, source):
 
 
 def test_merged_layers_whose_global_scales_differ_stay_exact(tmp_path):
-    source = shutil.copytree(OTHER_TOOLS / "modelopt-nvfp4", tmp_path / "source")
+    source = checkpoints.of_another_tool("modelopt-nvfp4", tmp_path / "source")
     checkpoints.edit_tensors(source, lambda t: t["model.layers.0.self_attn.k_proj.weight_scale_2"].mul_(1.7))
     reference = in_transformers(converted(source, tmp_path / "converted", "nvfp4"), dtype=torch.float32)
     assert_computes_as(load(source, quantization="hemibit", max_model_len=16), reference)
@@ -191,7 +192,7 @@ def test_zero_points_are_cut_from_layers_that_are_stored_merged(tmp_path):
 @pytest.mark.parametrize("kind", ["phi3", "falcon"])
 def test_layers_that_are_stored_merged_or_interleaved(tmp_path, kind):
     source = checkpoints.dense(tmp_path / "source", kind)
-    folder = converted(source, tmp_path / "converted", "fp6")
+    folder = converted(source, tmp_path / "converted", "6bit")
     assert_split_as_dense(folder, tmp_path / "dense", 2)
     assert_same_tensors(load(source, (1, 2), quantization="hemibit"), load(folder, (1, 2)))
 
@@ -224,7 +225,7 @@ def test_a_tied_head_routers_and_experts_stay_dense(tmp_path, monkeypatch):
     model = load(source, quantization="hemibit")
     assert {name.rpartition(".")[2] for name in quantized_layers(model)} == {"qkv_proj", "o_proj"}
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert_same_tensors(load(converted(source, tmp_path / "converted", "fp6")), model)
+    assert_same_tensors(load(converted(source, tmp_path / "converted", "6bit")), model)
 
 
 def test_latent_attention_gets_a_weight_only_layer(llama):
@@ -309,14 +310,14 @@ def test_reloading_fills_the_same_memory_a_layer_at_a_time(llama, tmp_path, way)
 
 
 def test_one_dense_weight_is_held_at_a_time(llama, monkeypatch):
-    seen, most, entries = [], [], Dense.entries
+    seen, most, checked = [], [], Dense.checked
 
     def counting(form, tensors, shape):
         seen.append(weakref.ref(tensors["weight"]))
         most.append(sum(each() is not None for each in seen))
-        return entries(form, tensors, shape)
+        return checked(form, tensors, shape)
 
-    monkeypatch.setattr(Dense, "entries", counting)
+    monkeypatch.setattr(Dense, "checked", counting)
     load(llama, quantization="hemibit")
     assert most == [1] * 14
 

@@ -80,6 +80,9 @@ def command(
     config = location.config  # a mistake in it is refused before the download
     source = location.download()
     exporting = file_format is Format.COMPRESSED_TENSORS
+    calibration = None
+    if target is not None:
+        calibration = Request(partial(_batches, location, documents, target), target, progress_steps)
     report = convert_folder(
         source,
         config,
@@ -88,8 +91,7 @@ def command(
         patterns=models.patterns_of(skip, only),
         exporting=exporting,
         requantize=requantize,
-        calibration=target
-        and Request(partial(_batches, location, documents, target), target, progress_steps),
+        calibration=calibration,
         progress=progress,
     )
     size = sum(path.stat().st_size for path in out.glob("*.safetensors"))

@@ -71,8 +71,8 @@ class Report:
         for reason in dict.fromkeys(layer.why_nearest for layer in self.converted if layer.why_nearest):
             yield from _wrap(f"Rounded to nearest, without calibration, as {reason}:", "")
             names = [layer.name for layer in self.converted if layer.why_nearest == reason]
-            for name, alike in folded(names, str, lambda _: None):
-                yield from _wrap(_label(name, len(alike)), "  ")
+            for name, repeats in folded(names, str, lambda _: None):
+                yield from _wrap(_label(name, len(repeats)), "  ")
         if self.fused:
             yield "Fused with the squared ReLU between them:"
             blocks = folded(self.fused, lambda pair: pair[0], lambda pair: without_numbers(pair[1]))

@@ -32,7 +32,7 @@ def streaming_model(skeleton: Skeleton, placement: Placement, device: torch.devi
     return model
 
 
-def _on_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter | None:
+def _on_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
