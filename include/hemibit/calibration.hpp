@@ -30,6 +30,7 @@ struct ColumnBlock {
 
 /// Rounds each column to its target with the scales that `weight` has, and writes the codes to `codes`, which
 /// is the weight's own memory.
-void round_columns(const Context& context, const Weight& weight, std::uint8_t* codes, const ColumnBlock& block);
+void round_columns(const Context& context, const Weight& weight, std::uint8_t* codes,
+                   const ColumnBlock& block);
 
 }  // namespace hemibit

@@ -76,7 +76,8 @@ class GeneralReader {
   [[nodiscard]] HEMIBIT_HD Element at(std::int64_t row, std::int64_t col) const {
     const Format format = matrix_.format;
     const float scale = matrix_.scale[grid_.index(row, col)];
-    if (!has_groups(format)) return {element_value(format, code(row, col), middle_code(format)), scale, middle_code(format)};
+    if (!has_groups(format))
+      return {element_value(format, code(row, col), middle_code(format)), scale, middle_code(format)};
     const std::uint8_t* const tail = matrix_.codes + (row * matrix_.stride) + row_bytes(format, matrix_.k);
     const StoredGroup group = load_group(format, groups_, tail, groups_.index(col));
     return {element_value(format, code(row, col), group.zero_point),

@@ -43,7 +43,8 @@ class GroupWriter {
     [[nodiscard]] HEMIBIT_HD float amax() const { return larger(high, -low); }
   };
 
-  /// A group's scales and zero point. The row's scale can differ from the given one only if the row is one group.
+  /// A group's scales and zero point. The row's scale can differ from the given one only if the row is one
+  /// group.
   struct Coding {
     float row_scale;
     float scale;
@@ -74,11 +75,12 @@ class GroupWriter {
     return is_finite(range.low) && is_finite(range.high) ? range : Range{nan, nan};
   }
 
-  /// The product of scales that spreads the codes over the range. T can hold it, unless it is for MX or NVFP4.
+  /// The product of scales that spreads the codes over the range. T can hold it, unless it is for MX or
+  /// NVFP4.
   [[nodiscard]] HEMIBIT_HD float step_for(Range range) const {
     const float top = is_integer(format_) ? top_code() / 2 : codec_of(format_).top();
-    const float exact =
-        format_.groups.zero_points ? (range.high / top_code()) - (range.low / top_code()) : range.amax() / top;
+    const float exact = format_.groups.zero_points ? (range.high / top_code()) - (range.low / top_code())
+                                                   : range.amax() / top;
     if (format_.groups.scale >= GroupScale::kE8M0) return exact;
     const float rounded = widen(narrow<T>(exact));
     // A subnormal step can round down so far that it clips the largest weights, so it takes the next value.
@@ -141,9 +143,12 @@ class GroupWriter {
     const float step = coding.row_scale * coding.scale;
     const float ratio = step / (unit.row_scale * unit.scale);
     const Format format = format_;
-    const float sum = is_integer(format)
-                          ? weighted_sum(group, step, [=](float value) { return element_value(format, integer_code(format, value, zero), zero); })
-                          : weighted_sum(group, step, [=](float value) { return codec.decode(codec.encode(value)); });
+    const float sum =
+        is_integer(format)
+            ? weighted_sum(
+                  group, step,
+                  [=](float value) { return element_value(format, integer_code(format, value, zero), zero); })
+            : weighted_sum(group, step, [=](float value) { return codec.decode(codec.encode(value)); });
     return sum * ratio * ratio;
   }
 
@@ -181,7 +186,8 @@ class GroupWriter {
     const Minifloat codec = codec_of(format_);
     const int exponent = larger(exponent_of(range.amax()) - exponent_of(codec.top()), -126);
     const float scale = power_of_two(exponent);
-    if (importance_ != nullptr || range.amax() / scale <= codec.top() || exponent_of(range.amax()) == 127) return exponent;
+    if (importance_ != nullptr || range.amax() / scale <= codec.top() || exponent_of(range.amax()) == 127)
+      return exponent;
     float clipped = 0;
     float coarser = 0;
     for (std::int64_t col = group * grid_.size, end = end_of(group); col < end; ++col) {

@@ -97,7 +97,8 @@ void search_scales(const Context& context, Format format, ConstMatrix w, const f
   });
 }
 
-void round_columns(const Context& context, const Weight& weight, std::uint8_t* codes, const ColumnBlock& block) {
+void round_columns(const Context& context, const Weight& weight, std::uint8_t* codes,
+                   const ColumnBlock& block) {
   require(weight.layout == Layout::kRows && !weight.format.is_sparse() && codes == weight.codes,
           "columns are rounded in place, in a dense format and the layout rows");
   check_codes(context, weight);

@@ -12,21 +12,25 @@
 namespace hemibit::binding {
 namespace {
 
-void* data_of(const char* name, const Tensor& tensor, ScalarType type, const Sizes& sizes, const Tensor& weight) {
+void* data_of(const char* name, const Tensor& tensor, ScalarType type, const Sizes& sizes,
+              const Tensor& weight) {
   if (tensor.scalar_type() != type || sizes_of(tensor) != sizes || !tensor.is_contiguous()) {
-    throw Error(std::string(name) + " must be a contiguous " + describe(type, sizes) + ", got " + describe(tensor));
+    throw Error(std::string(name) + " must be a contiguous " + describe(type, sizes) + ", got " +
+                describe(tensor));
   }
   check_same_device(name, tensor, "the weight", weight);
   return tensor.data_ptr();
 }
 
-std::tuple<Tensor, Tensor> search_scales_op(const Tensor& w, const Tensor& importance, std::int64_t format_id) {
+std::tuple<Tensor, Tensor> search_scales_op(const Tensor& w, const Tensor& importance,
+                                            std::int64_t format_id) {
   if (w.dim() != 2) throw Error("w must have two dimensions, got " + describe(w));
   const DeviceScope scope(w);
   const Format format = format_from_id(format_id);
   const std::int64_t n = w.size(0);
   const std::int64_t k = w.size(1);
-  const auto* weights = static_cast<const float*>(data_of("importance", importance, ScalarType::Float, {k}, w));
+  const auto* weights =
+      static_cast<const float*>(data_of("importance", importance, ScalarType::Float, {k}, w));
   Tensor scale = allocate(w, {scale_count(format, n, k)}, ScalarType::Float);
   Tensor codes = allocate(w, {n, packed_bytes(format, Layout::kRows, 1, k)}, ScalarType::Byte);
   search_scales(scope.context(), format, Rows(w).matrix("w"), weights, codes.mutable_data_ptr<std::uint8_t>(),
@@ -44,13 +48,14 @@ void round_columns_op(const Tensor& codes, const Tensor& scale, std::int64_t for
   const auto floats = [&](const char* name, const Tensor& tensor, std::int64_t rows) {
     return static_cast<float*>(data_of(name, tensor, ScalarType::Float, {rows, count}, codes));
   };
-  round_columns(scope.context(), weight, codes_of(codes, weight),
-                {.count = count,
-                 .columns = static_cast<std::int32_t*>(data_of("columns", columns, ScalarType::Int, {count}, codes)),
-                 .errors = floats("errors", errors, n),
-                 .targets = floats("targets", targets, n),
-                 .feedback = floats("feedback", feedback, count),
-                 .prunes = prunes});
+  round_columns(
+      scope.context(), weight, codes_of(codes, weight),
+      {.count = count,
+       .columns = static_cast<std::int32_t*>(data_of("columns", columns, ScalarType::Int, {count}, codes)),
+       .errors = floats("errors", errors, n),
+       .targets = floats("targets", targets, n),
+       .feedback = floats("feedback", feedback, count),
+       .prunes = prunes});
 }
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
@@ -63,7 +68,8 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(hemibit, library) {
   library.def("search_scales(Tensor w, Tensor importance, int format) -> (Tensor, Tensor)");
   library.def(
-      "round_columns(Tensor(a!) codes, Tensor scale, int format, int n, int k, Tensor columns, Tensor(b!) errors, "
+      "round_columns(Tensor(a!) codes, Tensor scale, int format, int n, int k, Tensor columns, Tensor(b!) "
+      "errors, "
       "Tensor(c!) targets, Tensor feedback, bool prunes) -> ()");
 }
 

@@ -37,7 +37,7 @@ def smol():
 
 
 @pytest.fixture(scope="module")
-def smol_fp6(smol, tmp_path_factory):
+def smol_6bit(smol, tmp_path_factory):
     return converted(smol, tmp_path_factory.mktemp("smol") / "6bit", "6bit")
 
 
@@ -66,10 +66,10 @@ def assert_agrees(results, reference, source):
     assert differences(results, in_transformers(source, dtype=torch.float32)).max() > 20 * ROUNDING
 
 
-def test_a_real_model_is_quantized_while_it_loads(smol, smol_fp6):
+def test_a_real_model_is_quantized_while_it_loads(smol, smol_6bit):
     with engine(smol, **EAGER, quantization="hemibit") as llm:
         results = scores(llm, [AutoTokenizer.from_pretrained(smol).encode(TEXT)])
-    assert_agrees(results, in_transformers(smol_fp6, dtype=torch.float32), smol)
+    assert_agrees(results, in_transformers(smol_6bit, dtype=torch.float32), smol)
 
 
 def test_a_real_model_in_another_tools_format(smol, tmp_path):
@@ -81,7 +81,7 @@ def test_a_real_model_in_another_tools_format(smol, tmp_path):
     assert_agrees(results, reference, smol)
 
 
-def test_vllm_serve_answers_a_chat_from_a_converted_model_with_no_flag(smol_fp6):
+def test_vllm_serve_answers_a_chat_from_a_converted_model_with_no_flag(smol_6bit):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = {"host": "127.0.0.1", "port": port, "dtype": "float32", "gpu_memory_utilization": 0.02, **SMALL}
@@ -95,7 +95,7 @@ def test_vllm_serve_answers_a_chat_from_a_converted_model_with_no_flag(smol_fp6)
     )
     direct, answer = urllib.request.build_opener(urllib.request.ProxyHandler({})), None
     server = subprocess.Popen(
-        [Path(sys.executable).with_name("vllm"), "serve", smol_fp6, "--enforce-eager", *flags]
+        [Path(sys.executable).with_name("vllm"), "serve", smol_6bit, "--enforce-eager", *flags]
     )
     try:
         while answer is None:
@@ -109,7 +109,7 @@ def test_vllm_serve_answers_a_chat_from_a_converted_model_with_no_flag(smol_fp6)
     (choice,) = answer["choices"]
     assert "Paris" in choice["message"]["content"]
     found = torch.tensor([each["logprob"] for each in choice["logprobs"]["content"]])
-    reference = in_transformers(smol_fp6, dtype=torch.float32)
+    reference = in_transformers(smol_6bit, dtype=torch.float32)
     expected = logprobs_of(reference, answer["prompt_token_ids"] + choice["token_ids"])[-len(found) :]
     torch.testing.assert_close(found, expected, rtol=0, atol=ROUNDING)
 

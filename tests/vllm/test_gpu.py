@@ -43,7 +43,7 @@ def test_compiled_with_graphs(tmp_path, way):
     if way == "stored":
         folder, recipe, options = converted(source, tmp_path / "mixed", MIXED), MIXED, {}
     elif way == "while loading":
-        folder, recipe = source, "fp6"
+        folder, recipe = source, "6bit"
     else:
         folder = exported(source, tmp_path / "theirs")
     with engine(folder, **GRAPHS, **options) as llm:
