@@ -117,7 +117,8 @@ class GroupWriter {
     const Range range = range_of(group);
     Coding best = coding_for(group, range, row_scale);
     if (importance_ == nullptr) return best;
-    const float widest = is_integer(format_) ? 1.05F : format_.groups.scale == GroupScale::kE8M0 ? 2 : 1.3F;
+    const float widest_minifloat = format_.groups.scale == GroupScale::kE8M0 ? 2 : 1.3F;
+    const float widest = is_integer(format_) ? 1.05F : widest_minifloat;
     const float narrowest = format_.bits() <= 3 ? 0.4F : 0.7F;
     float least = weighted_error(group, best, best);
     const Coding nearest = best;
@@ -138,18 +139,19 @@ class GroupWriter {
 
   /// In the steps of `unit`, so that it neither overflows nor underflows.
   [[nodiscard]] HEMIBIT_HD float weighted_error(std::int64_t group, Coding coding, Coding unit) const {
-    const std::uint32_t zero = coding.stored.zero_point;
-    const Minifloat codec = codec_of(is_integer(format_) ? kFp6 : format_);
     const float step = coding.row_scale * coding.scale;
     const float ratio = step / (unit.row_scale * unit.scale);
     const Format format = format_;
-    const float sum =
-        is_integer(format)
-            ? weighted_sum(
-                  group, step,
-                  [=](float value) { return element_value(format, integer_code(format, value, zero), zero); })
-            : weighted_sum(group, step, [=](float value) { return codec.decode(codec.encode(value)); });
-    return sum * ratio * ratio;
+    if (is_integer(format)) {
+      const std::uint32_t zero = coding.stored.zero_point;
+      const auto round = [=](float value) {
+        return element_value(format, integer_code(format, value, zero), zero);
+      };
+      return weighted_sum(group, step, round) * ratio * ratio;
+    }
+    const Minifloat codec = codec_of(format);
+    const auto round = [=](float value) { return codec.decode(codec.encode(value)); };
+    return weighted_sum(group, step, round) * ratio * ratio;
   }
 
   /// The terms are added in interleaved parts, which lets a CPU's compiler use vectors.
@@ -181,7 +183,8 @@ class GroupWriter {
     return larger(bits, 1U);
   }
 
-  /// OCP's exponent may clip the largest values. The next one does not, but is coarser. The better one wins.
+  /// OCP's exponent may clip the largest values. The next one does not, but is coarser. The better one wins,
+  /// unless the search for scales is there to judge.
   [[nodiscard]] HEMIBIT_HD int shared_exponent(std::int64_t group, Range range) const {
     const Minifloat codec = codec_of(format_);
     const int exponent = larger(exponent_of(range.amax()) - exponent_of(codec.top()), -126);
