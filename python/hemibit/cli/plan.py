@@ -1,5 +1,6 @@
 """`hemibit plan`."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from decimal import Decimal
@@ -189,14 +190,14 @@ def _print(result: Plan, original_bytes: int) -> None:
 
 def _outcome_columns(goal: Goal) -> list[Column[tuple[str, Outcome]]]:
     def within(outcome: Outcome) -> bool:
-        return outcome.kl <= (goal.max_kl or outcome.kl) and outcome.bytes <= (
-            goal.max_bytes or outcome.bytes
-        )
+        fits = outcome.bytes <= (goal.max_bytes or math.inf)
+        return fits and (outcome.kl_ceiling or outcome.kl) <= (goal.max_kl or math.inf)
 
     return [
         Column("recipe", lambda row: row[0], words=True),
         Column("size", lambda row: format_bytes(row[1].bytes)),
         Column("KL (nats)", lambda row: figure(row[1].kl)),
+        Column("with margin", lambda row: figure(row[1].kl_ceiling)),
         Column("time, us", lambda row: figure(row[1].seconds * 1e6)),
         Column("over bf16", lambda row: ratio(row[1].speedup)),
         Column("within budget", lambda row: "yes" if within(row[1]) else "no"),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Final, Self
+from typing import Any, Final, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -47,6 +47,16 @@ def split_windows(tokens: list[int], start: list[int], context: int) -> list[lis
     return [start + tokens[first : first + stride + 1] for first in range(0, len(tokens) - 1, stride)]
 
 
+class Passage(NamedTuple):
+    """Up to 128 neighbouring tokens, and the sums of their figures."""
+
+    window: int
+    tokens: int
+    loss: float
+    kl: float
+    agreements: float
+
+
 class Evaluator:
     """Measures the original model first, then any number of conversions of it.
 
@@ -64,18 +74,23 @@ class Evaluator:
     def of_text(cls, model: Any, tokenizer: Any, text: str) -> Self:
         return cls(encode(model, tokenizer, text), start_tokens(tokenizer), context_length(model))
 
-    @torch.no_grad()
     def measure(self, model: Any, progress: Progress) -> Quality:
-        totals = torch.zeros(3, dtype=torch.float64, device=model.device)
+        sums = torch.tensor([each[2:] for each in self.passages(model, progress)], dtype=torch.float64)
+        loss, kl, agreement = sums.sum(0) / self.predicted_tokens
+        return Quality(float(loss.exp()), float(kl), float(agreement) if math.isfinite(kl) else math.nan)
+
+    @torch.no_grad()
+    def passages(self, model: Any, progress: Progress) -> list[Passage]:
+        found: list[Passage] = []
         for index, window in enumerate(self.windows):
             if index and index % _WINDOWS_PER_NOTICE == 0:
                 progress(Step(f"window {index} of {len(self.windows)}", index / len(self.windows)))
-            totals += sum(self._score(model, index, torch.tensor([window], device=model.device)))
-        loss, kl, agreement = totals / self.predicted_tokens
-        return Quality(float(loss.exp()), float(kl), float(agreement) if math.isfinite(kl) else math.nan)
+            scores = self._score(model, index, torch.tensor([window], device=model.device))
+            found += [Passage(index, tokens, *sums.tolist()) for tokens, sums in scores]
+        return found
 
-    def _score(self, model: Any, index: int, window: Tensor) -> Iterator[Tensor]:
-        """Sums of the loss, the divergence and the agreements, over a few tokens at a time."""
+    def _score(self, model: Any, index: int, window: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """The number of tokens, and sums of the loss, the divergence and the agreements, by passage."""
         inputs, head = window[:, :-1], model.get_output_embeddings()
         if index == len(self._head_inputs):
             with head.register_forward_pre_hook(lambda _, args: self._head_inputs.append(args[0].cpu())):
@@ -91,7 +106,7 @@ class Evaluator:
             log_q, log_p = ours.float().log_softmax(-1), theirs.float().log_softmax(-1)
             loss = -log_q.gather(1, targets[:, None]).sum()
             kl = torch.where(log_p == -math.inf, 0, log_p.exp() * (log_p - log_q)).sum()
-            yield torch.stack([loss, kl, (ours.argmax(-1) == theirs.argmax(-1)).sum()])
+            yield len(targets), torch.stack([loss, kl, (ours.argmax(-1) == theirs.argmax(-1)).sum()])
 
 
 def _logits(model: Any, tokens: Tensor) -> Tensor:

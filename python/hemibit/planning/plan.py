@@ -51,6 +51,8 @@ class Outcome:
     speedup: float
     hardware_bound: bool
     """Whether the time is that of an ideal kernel, because hemibit has no tuned one."""
+    kl_ceiling: float | None = None
+    """`kl` with a margin for other text, which is what a budget limits. A file need not say."""
 
 
 class Plan(Mapping[str, AnyRecipe]):
@@ -105,9 +107,9 @@ class Plan(Mapping[str, AnyRecipe]):
         prunes = any(isinstance(recipe, SparseFP8) and recipe.prune for recipe in self.values())
         return {
             _VERSION_KEY: _VERSION,
-            "goal": self.goal and asdict(self.goal),
-            "outcome": self.outcome and asdict(self.outcome),
-            "singles": {name: asdict(outcome) for name, outcome in self.singles.items()},
+            "goal": self.goal and _entries(self.goal),
+            "outcome": self.outcome and _entries(self.outcome),
+            "singles": {name: _entries(outcome) for name, outcome in self.singles.items()},
             **({"prune": True} if prunes else {}),
             "layers": self.layers,
         }
@@ -167,6 +169,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"it names {repeated[0]!r} more than once")
     return dict(pairs)
+
+
+def _entries(record: Goal | Outcome) -> dict[str, Any]:
+    """A record's fields, without the optional ones that it does not have."""
+    optional = {field.name for field in fields(record) if field.default is None}
+    return {
+        name: value for name, value in asdict(record).items() if value is not None or name not in optional
+    }
 
 
 def _record(kind: type[_Record], key: str, entries: object) -> _Record:

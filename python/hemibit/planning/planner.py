@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from numbers import Real
 from typing import Any, Final
 
@@ -18,6 +19,7 @@ from hemibit.nn.tensor import Portable
 from hemibit.nn.weight import check_weight, resident_layout
 from hemibit.ops.formats import Format
 from hemibit.ops.native import ops
+from hemibit.planning.margin import Divergence, divergence_of
 from hemibit.planning.plan import ORIGINAL, Goal, Outcome, Plan
 from hemibit.planning.search import Choice, Cost, Search, sum_of
 from hemibit.planning.sensitivity import sensitivities
@@ -53,10 +55,11 @@ def plan(
     """Chooses a recipe, or none, for each linear layer of a language model, which is left as it is.
 
     With `max_kl`, the plan is the fastest found for calls of `tokens` tokens on `device` (see `hb.roofline`)
-    whose KL divergence from the model, measured on `text`, is within it. `max_bytes` limits the size of all
-    parameters; alone, it gives the plan of the lowest KL that fits. `filter_fn(module, name)` keeps layers
-    out of the plan. Layers that serving engines merge (Q, K and V; gate and up) get the same recipe. With
-    `calibration`, the plan holds for a model that `quantize_` converts with the same batches.
+    whose KL divergence from the model, measured on `text`, is within it by a margin for other text.
+    `max_bytes` limits the size of all parameters; alone, it gives the plan of the lowest KL that fits.
+    `filter_fn(module, name)` keeps layers out of the plan. Layers that serving engines merge (Q, K and V;
+    gate and up) get the same recipe. With `calibration`, the plan holds for a model that `quantize_`
+    converts with the same batches.
     """
     check_budget(max_kl, max_bytes)
     if not hasattr(tokenizer, "bos_token_id"):
@@ -87,7 +90,9 @@ def plan(
             by_format = {each.format: each for each in options}.values()
             rounded = calibrate_in_memory(model, dict.fromkeys(reached, by_format), calibration, tell)[0]
         codes = {(name, each.format): portable for (name, each), (portable, _) in rounded.items()}
-        trials = _Trials(model, reached, options, estimated, codes, evaluator, card, tokens, tell)
+        trials = _Trials(
+            model, reached, options, estimated, codes, evaluator, card, tokens, tell, max_kl is not None
+        )
         # Each recipe alone is a candidate too, so the plan is never worse than one of those.
         singles = {each.name: trials.outcome(trials.single(each)) for each in options}
         best = trials.best(max_kl, max_bytes)
@@ -135,6 +140,7 @@ class _Trials:
         card: Device,
         tokens: int,
         progress: Progress,
+        has_kl_budget: bool,
     ) -> None:
         self._model, self._layers, self._options = model, layers, options
         self._evaluator, self._progress, self._trials = evaluator, progress, 0
@@ -150,7 +156,11 @@ class _Trials:
         self._ideal = [estimate(1, 1, 1, each, card).hardware_bound for each in (BF16, *options)]
         self._groups = _merged_groups(layers)
         by_group = [list(map(sum_of, zip(*(costs[n] for n in names), strict=True))) for names in self._groups]
-        self._search = Search(by_group, self._measure)
+        self._measure = cache(self._divergence)
+        self._search = Search(
+            by_group,
+            lambda choice: self._measure(choice).ceiling if has_kl_budget else self._measure(choice).mean,
+        )
 
     def single(self, recipe: Recipe) -> Choice:
         return (self._options.index(recipe) + 1,) * len(self._groups)
@@ -164,8 +174,10 @@ class _Trials:
 
     def outcome(self, choice: Choice) -> Outcome:
         total, original = self._search.total(choice), self._search.total((0,) * len(choice))
+        self._search.kl(choice)  # makes it a candidate
         return Outcome(
-            kl=self._search.kl(choice),
+            kl=self._measure(choice).mean,
+            kl_ceiling=self._measure(choice).ceiling,
             bytes=self._other_bytes + int(total.bytes),
             seconds=total.seconds,
             speedup=original.seconds / total.seconds,
@@ -178,9 +190,9 @@ class _Trials:
             layer.weight.load_(codes)
         return layer
 
-    def _measure(self, choice: Choice) -> float:
+    def _divergence(self, choice: Choice) -> Divergence:
         if not (recipes := self.recipes(choice)):
-            return 0.0
+            return Divergence(0.0, 0.0)
         label = next(iter(recipes.values())).name if len(set(choice)) == 1 else "a mix"
         self._trials += 1
         done = self._trials / (max(self._trials, len(self._options) + _EXPECTED_MIXES) + 1)
@@ -188,9 +200,8 @@ class _Trials:
         try:
             for name, recipe in recipes.items():
                 vars(self._layers[name])["forward"] = self._converted(name, recipe).forward
-            return max(
-                self._evaluator.measure(self._model, lambda step: self._progress(f"{label}: {step}")).kl, 0.0
-            )
+            passages = self._evaluator.passages(self._model, lambda step: self._progress(f"{label}: {step}"))
+            return divergence_of(passages)
         finally:
             for name in recipes:
                 vars(self._layers[name]).pop("forward", None)

@@ -11,8 +11,6 @@ Choice: TypeAlias = tuple[int, ...]
 """The index of an option for each layer, or for each group of layers that share a recipe."""
 
 _ROUNDS: Final = 6
-_MIX_SHARE: Final = 0.85
-"""The share of the KL budget that a mix of recipes may use. On other text its KL can be 1.4 times higher."""
 _AIM: Final = 0.98
 _NEAR_ENOUGH: Final = 0.95
 _LEAST_GAIN: Final = 0.01
@@ -61,9 +59,8 @@ class Search:
         """The fastest candidate within both limits, or the most faithful if only the bytes are limited."""
         lowest_kl = self._assign(math.inf, max_bytes)
         assert lowest_kl is not None, "the caller checks that the smallest options fit"
-        mix_kl = _MIX_SHARE * max_kl
-        if self.kl(lowest_kl) <= mix_kl < math.inf:
-            self._approach(mix_kl, max_bytes, lowest_kl)
+        if self.kl(lowest_kl) <= max_kl < math.inf:
+            self._approach(max_kl, max_bytes, lowest_kl)
         fitting = [choice for choice in self._measured if self.total(choice).bytes <= max_bytes]
         lowest_kl = min(fitting, key=self.kl)
         if self.kl(lowest_kl) > max_kl or self.kl(lowest_kl) == math.inf:
@@ -72,9 +69,7 @@ class Search:
             )
         if max_kl == math.inf:
             return lowest_kl
-        # A single recipe may use the whole budget, so no plan is slower than one recipe that meets it.
-        within = (each for each in fitting if self.kl(each) <= (max_kl if len(set(each)) == 1 else mix_kl))
-        return min((lowest_kl, *within), key=self.total)
+        return min((each for each in fitting if self.kl(each) <= max_kl), key=self.total)
 
     def _approach(self, max_kl: float, max_bytes: float, lowest_kl: Choice) -> None:
         """Moves the limit on the estimated KL until the measured one lies just under `max_kl`."""

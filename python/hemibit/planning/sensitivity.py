@@ -18,6 +18,7 @@ from hemibit.measure.machine import Progress
 from hemibit.measure.quality import Evaluator
 from hemibit.nn.linear import float_weight
 from hemibit.nn.weight import quantize_checked
+from hemibit.planning.margin import choosing_part
 from hemibit.recipes import Recipe, SparseFP8
 
 _MAX_WINDOWS: Final = 8
@@ -31,8 +32,9 @@ def sensitivities(
     progress: Progress,
 ) -> dict[str, list[float]]:
     """Nats a token, for each recipe. A layer that the text does not reach has no entry."""
-    count = min(len(text.windows), _MAX_WINDOWS)
-    windows = [text.windows[index * len(text.windows) // count] for index in range(count)]
+    part = choosing_part(text.windows)
+    count = min(len(part), _MAX_WINDOWS)
+    windows = [part[index * len(part) // count] for index in range(count)]
     sums: dict[str, Tensor] = {}
     # This is added to every layer's output. Its gradient passes through them all, and through no weight.
     probe = torch.zeros((), device=model.device, requires_grad=True)

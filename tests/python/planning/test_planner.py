@@ -13,8 +13,9 @@ import hemibit as hb
 from hemibit import plan
 from hemibit.cli.plan import as_bytes
 from hemibit.measure import shapes
-from hemibit.measure.quality import Evaluator
+from hemibit.measure.quality import Evaluator, Passage
 from hemibit.measure.text import bundled_text
+from hemibit.planning.margin import divergence_of
 from hemibit.planning.search import Cost, Search
 from hemibit.planning.sensitivity import sensitivities
 from hemibit.recipes import as_recipe
@@ -90,9 +91,11 @@ def test_a_plan_meets_its_budget_and_beats_single_recipes(model, slow_memory):
     assert all(parameter.grad is None for parameter in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
-    assert 0.7 * budget < found.outcome.kl <= budget
+    assert 0.7 * budget < found.outcome.kl < found.outcome.kl_ceiling <= budget
     assert kl_of(model.eval(), found) == pytest.approx(found.outcome.kl)
-    assert found.outcome.seconds < min(each.seconds for each in found.singles.values() if each.kl <= budget)
+    assert found.outcome.seconds < min(
+        each.seconds for each in found.singles.values() if each.kl_ceiling <= budget
+    )
 
 
 def test_a_byte_budget_gives_a_lower_kl_than_any_recipe_that_fits(model):
@@ -151,7 +154,9 @@ def test_a_budget_that_cannot_be_met_says_what_can(model):
     least = int(str(refusal.value).split("at least ")[1].split()[0])
     smallest = plan(model, Bytes(), max_bytes=least, **settings)
     assert set(smallest.layers.values()) == {"e2m1"}
-    with pytest.raises(ValueError, match=f"lowest KL found within that size is {smallest.outcome.kl:.4g}"):
+    with pytest.raises(
+        ValueError, match=f"lowest KL found within that size is {smallest.outcome.kl_ceiling:.4g}"
+    ):
         plan(model, Bytes(), max_bytes=least, max_kl=1e-6, **settings)
     assert plan(model, Bytes(), max_kl=1e-12, **settings) == {}
 
@@ -162,14 +167,17 @@ def test_a_budget_that_cannot_be_met_says_what_can(model):
 def test_the_search_corrects_a_wrong_estimate(truth):
     costs = [[Cost(2, 0, 0), Cost(1, 1 + layer / 100, 0)] for layer in range(200)]
     search = Search(costs, lambda choice: truth(search.total(choice).kl) if any(choice) else 0)
-    assert 45 < search.kl(search.best(50 / 0.85, math.inf)) <= 50
+    assert 45 < search.kl(search.best(50, math.inf)) <= 50
 
 
-def test_only_a_single_recipe_may_spend_the_whole_budget():
-    search = Search([[Cost(2, 0, 0), Cost(1, 1, 0)]] * 20, sum)
-    assert search.kl((1,) * 20) == 20
-    assert sum(search.best(20, math.inf)) == 20
-    assert sum(search.best(19, math.inf)) in (15, 16)
+def test_the_margin_is_the_passages_spread_above_the_worse_of_the_whole_and_its_verifying_part():
+    def divergence(*by_window):
+        return divergence_of([Passage(index, 10, 0, 10 * kl, 0) for index, kl in enumerate(by_window)])
+
+    assert divergence(2) == divergence(2, 2) == (2, 2)
+    assert divergence(3, 1) == (2, 3)
+    assert divergence(1, 3) == (2, 4)
+    assert divergence(1, math.nan) == (math.inf, math.inf)
 
 
 def test_no_quality_is_spent_on_a_gain_too_small_to_predict():

@@ -92,7 +92,11 @@ class _Statistics:
 
     def feedback(self, stop: Stop, w: Tensor, recipe: Recipe) -> Feedback:
         by_fours = isinstance(recipe, SparseFP8)
-        key = by_fours, w.device, [(index, id(x), x.is_inference() or x._version) for index, x in stop.inputs.items()]
+        key = (
+            by_fours,
+            w.device,
+            [(index, id(x), x.is_inference() or x._version) for index, x in stop.inputs.items()],
+        )
         if self._feedback is None or key != self._key or any(each() is None for each in self._inputs):
             self._feedback = None
             inputs = (self._batches[index].without_padding(x) for index, x in stop.inputs.items())
