@@ -1,6 +1,7 @@
 // The whole public API.
 #pragma once
 
+#include "hemibit/collection.hpp"
 #include "hemibit/format.hpp"
 #include "hemibit/fp8.hpp"
 #include "hemibit/hfp8.hpp"

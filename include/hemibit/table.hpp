@@ -52,6 +52,10 @@ struct Indices {
 /// A row that holds NaN or infinity, or whose scale or bias overflows, gets a NaN scale and restores as NaN.
 void quantize_table(const Context& context, ConstMatrix x, Table table);
 
+/// The same, but a row of 4 or 2 bits gets the scale and bias with the least squared error that a search
+/// finds, which may clip its extremes. Other rows get the bytes of `quantize_table`. It needs a CPU.
+void quantize_table_searched(const Context& context, ConstMatrix x, Table table);
+
 /// A value beyond the range of out's dtype saturates, here and in `dequantize_mixed` and `embedding`.
 void dequantize_table(const Context& context, ConstTable table, Matrix out);
 

@@ -5,7 +5,7 @@ They follow the codes, unless `scale_first`. A packed table does not record any 
 """
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from hemibit.ops.table_ops import (
     INT2,
     INT4,
     INT8,
+    checked_weights,
     dtype_code,
     entry_points,
     write,
@@ -48,9 +49,20 @@ _embedding_bag: Final = entry_points("embedding_bag")
 
 
 def quantize(
-    x: Tensor, bits: int, *, half_scales: bool = False, scale_first: bool = False, out: Tensor | None = None
+    x: Tensor,
+    bits: int,
+    *,
+    half_scales: bool = False,
+    scale_first: bool = False,
+    range_search: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Packs each row of `x` (its last dimension) into `row_bytes` of uint8."""
+    """Packs each row of `x` (its last dimension) into `row_bytes` of uint8.
+
+    `range_search` lowers the error at 4 and 2 bits, by clipping a row's extremes where that pays.
+    """
+    if range_search and bits != 8:
+        return _quantize_searched(x, _format(bits, half_scales, scale_first), out)
     if out is None:
         return _quantize[is_dynamo_compiling()](x, _format(bits, half_scales, scale_first))
     return write(ops.quantize_table_out, out, x, _format(bits, half_scales, scale_first))
@@ -121,9 +133,12 @@ def embedding(
 
     An index outside the table is an error on a CPU. On a GPU it gives a row of NaN.
     """
-    return _embedding[is_dynamo_compiling()](
-        q, _format(bits, half_scales, scale_first), indices, dtype_code(dtype)
-    )
+    lookup, row_format = _embedding[is_dynamo_compiling()], _format(bits, half_scales, scale_first)
+    if getattr(indices, "layout", None) is torch.jagged:
+        jagged = _without_gaps(indices)
+        rows = lookup(q, row_format, jagged.values(), dtype_code(dtype))
+        return torch.nested.nested_tensor_from_jagged(rows, jagged.offsets())
+    return lookup(q, row_format, indices, dtype_code(dtype))
 
 
 def embedding_bag(
@@ -146,7 +161,12 @@ def embedding_bag(
     """
     if mode not in ("sum", "mean"):
         raise ValueError(f"mode must be 'sum' or 'mean', got {mode!r}")
-    weights = None if per_sample_weights is None else _weights(per_sample_weights, indices, mode)
+    if per_sample_weights is not None and mode != "sum":
+        raise ValueError(f"per_sample_weights need mode='sum', got {mode!r}")
+    if getattr(indices, "is_nested", False):
+        indices, offsets, per_sample_weights = _jagged_bags(indices, offsets, per_sample_weights)
+        include_last_offset = True
+    weights = None if per_sample_weights is None else checked_weights(per_sample_weights, indices)
     if offsets is None:
         if indices.ndim != 2:
             raise ValueError(f"indices of shape {list(indices.shape)} need offsets; only 2-d ones do not")
@@ -209,18 +229,35 @@ def _format(bits: int, half_scales: bool, scale_first: bool) -> int:
     return codec + 1 if scale_first else codec
 
 
-def _weights(weights: Tensor, indices: Tensor, mode: str) -> Tensor:
-    check_float("per_sample_weights", weights)
-    if mode != "sum":
-        raise ValueError(f"per_sample_weights need mode='sum', got {mode!r}")
-    if weights.shape != indices.shape:
-        raise ValueError(
-            f"per_sample_weights must have the shape of the indices, {list(indices.shape)}, "
-            f"got {list(weights.shape)}"
-        )
-    if weights.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError("embedding_bag has no gradient; detach per_sample_weights, or use torch.no_grad()")
-    return weights.float().flatten()
+def _quantize_searched(x: Tensor, row_format: int, out: Tensor | None) -> Tensor:
+    """The search has no GPU kernel, so a GPU's rows go through the CPU."""
+    check_float("x", x)
+    rows: Tensor = ops.quantize_table_searched(x.cpu() if x.is_cuda else x, row_format)
+    if out is None:
+        return rows.to(x.device)
+    if not isinstance(out, Tensor) or (out.dtype, out.shape, out.device) != (
+        rows.dtype,
+        rows.shape,
+        x.device,
+    ):
+        raise ValueError(f"out must be {rows.dtype} {list(rows.shape)} on {x.device}")
+    return out.copy_(rows)
+
+
+def _jagged_bags(indices: Any, offsets: Tensor | None, weights: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The indices, the offsets with the end of the last bag, and the weights of nested tensors."""
+    if indices.layout != torch.jagged or indices.ndim != 2 or offsets is not None:
+        raise ValueError("nested indices must be 2-d, have layout=torch.jagged, and come without offsets")
+    if weights is not None and not (getattr(weights, "is_nested", False) and weights.shape == indices.shape):
+        raise ValueError("per_sample_weights must be a jagged tensor with the offsets of the indices")
+    indices = _without_gaps(indices)
+    return indices.values(), indices.offsets(), None if weights is None else _without_gaps(weights).values()
+
+
+def _without_gaps(jagged: Any) -> Any:
+    if jagged.lengths() is None:
+        return jagged
+    return torch.nested.as_nested_tensor(list(jagged.unbind()), layout=torch.jagged)
 
 
 def _padding_row(padding_idx: int, rows: int) -> int:

@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
-#include "base/checks.hpp"
 #include "runtime/dispatch.hpp"
 #include "tables/backend.hpp"
+#include "tables/checks.hpp"
 #include "tables/row_codecs.hpp"
 
 namespace hemibit {
@@ -14,49 +14,13 @@ void check_codec(RowCodec codec) {
   require(codec <= RowCodec::kFp8Backward, "unknown row codec ", static_cast<int>(codec));
 }
 
-void check_rows(const std::uint8_t* data, std::int64_t rows, std::int64_t bytes, std::int64_t stride) {
-  require(rows >= 0 && stride >= bytes, "a table needs rows >= 0 and a stride of at least its ", bytes,
-          " bytes a row, got ", rows, " rows with stride ", stride);
-  check_pointer("the table", data, rows * bytes, 1);
-}
-
-template <class Byte>
-void check_table(const BasicTable<Byte>& table) {
-  check_rows(table.data, table.rows, packed_row_bytes(table.format.codec, table.cols), table.stride);
-}
-
-template <class Pointer>
-void check_shape(const char* name, const BasicMatrix<Pointer>& matrix, std::int64_t rows, std::int64_t cols) {
-  check_matrix(name, matrix);
-  require(matrix.rows == rows && matrix.cols == cols, name, " must be [", rows, ", ", cols, "], got [",
-          matrix.rows, ", ", matrix.cols, "]");
-}
-
-void check_vector(const char* name, Indices vector) {
-  require(vector.count >= 0, name, " must have a count >= 0, got ", vector.count);
-  const std::int64_t size = vector.is_int64 ? 8 : 4;
-  check_pointer(name, vector.data, vector.count * size, size);
-}
-
 void check_indices(const Context& context, Indices indices, std::int64_t rows) {
-  if (cpu::are_valid(context, indices, rows, false)) return;
-  for (std::int64_t i = 0; i < indices.count; ++i) {
-    const std::int64_t index = index_at(indices, i);
-    require(index >= 0 && index < rows, "index ", index, " at position ", i, " is outside a table of ", rows,
-            " rows");
-  }
+  if (!cpu::are_valid(context, indices, rows, false)) check_each_index(indices, 0, indices.count, rows);
 }
 
 void check_bag_offsets(const Context& context, const Bags& bags) {
   if (cpu::are_valid(context, bags.offsets, bags.indices.count + 1, true) && bag_start(bags, 0) == 0) return;
-  std::int64_t previous = 0;
-  for (std::int64_t i = 0; i < bags.offsets.count; ++i) {
-    const std::int64_t offset = index_at(bags.offsets, i);
-    require(offset >= previous && offset <= (i == 0 ? 0 : bags.indices.count),
-            "offsets must start at 0 and rise to at most the number of indices, ", bags.indices.count,
-            ", got ", offset, " at position ", i);
-    previous = offset;
-  }
+  check_each_offset(bags, 0, bags.offsets.count);
 }
 
 }  // namespace
@@ -88,6 +52,12 @@ void quantize_table(const Context& context, ConstMatrix x, Table table) {
   check_table(table);
   check_shape("x", x, table.rows, table.cols);
   if (x.rows > 0) HEMIBIT_DISPATCH(quantize_table, context, x, table);
+}
+
+void quantize_table_searched(const Context& context, ConstMatrix x, Table table) {
+  require(context.device == Device::kCpu, "the range search runs on a CPU; copy the table there");
+  quantize_table(context, x, table);
+  if (x.rows > 0 && x.cols > 0) cpu::search_ranges(context, x, table);
 }
 
 void dequantize_table(const Context& context, ConstTable table, Matrix out) {
@@ -147,12 +117,7 @@ void embedding_bag(const Context& context, ConstTable table, const Bags& bags, M
   check_vector("indices", bags.indices);
   check_vector("offsets", bags.offsets);
   check_shape("out", out, bags.offsets.count - (out.rows == bags.offsets.count - 1 ? 1 : 0), table.cols);
-  require(bags.padding_index >= -1 && bags.padding_index < table.rows,
-          "the padding index must be -1 or one of ", table.rows, " rows, got ", bags.padding_index);
-  if (bags.weights != nullptr) {
-    require(!bags.mean, "per-sample weights need the mode sum, got mean");
-    check_pointer("weights", bags.weights, bags.indices.count * 4, 4);
-  }
+  check_pooling(table, bags);
   Bags used = bags;
   if (context.device == Device::kCpu) {
     check_bag_offsets(context, bags);

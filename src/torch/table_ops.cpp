@@ -2,11 +2,13 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "hemibit/hemibit.hpp"
 #include "output.hpp"
@@ -73,6 +75,7 @@ void check_vector(const char* name, const Tensor& tensor) {
   if (tensor.dim() != 1) throw Error(std::string(name) + " must have one dimension, got " + describe(tensor));
 }
 
+template <auto kQuantize>
 Tensor quantize_op(const MaybeTensor& out, const Tensor& x, std::int64_t format) {
   const DeviceScope scope(x);
   const Rows rows(x);
@@ -80,8 +83,8 @@ Tensor quantize_op(const MaybeTensor& out, const Tensor& x, std::int64_t format)
   const RowFormat row_format = row_format_of(format);
   const std::int64_t bytes = packed_row_bytes(row_format.codec, rows.cols);
   Output q(out, rows.tensor, with_cols("x", x, bytes), ScalarType::Byte);
-  quantize_table(scope.context(), matrix,
-                 {static_cast<std::uint8_t*>(q.data()), row_format, rows.rows, rows.cols, q.stride(bytes)});
+  kQuantize(scope.context(), matrix,
+            {static_cast<std::uint8_t*>(q.data()), row_format, rows.rows, rows.cols, q.stride(bytes)});
   return q.finish();
 }
 
@@ -168,6 +171,62 @@ Tensor embedding_bag_op(const Tensor& q, std::int64_t format, const Tensor& indi
   return y;
 }
 
+/// A feature's options are its row format, 1 for a mean, and its padding index.
+constexpr std::size_t kOptions = 3;
+
+/// Each feature has one of `tables`, kOptions of `options` and a line of `names`, which this cuts apart.
+std::vector<Feature> features_of(const std::vector<Rows>& tables, const Sizes& options, std::string& names) {
+  if (tables.empty() || options.size() != tables.size() * kOptions) {
+    throw Error("expected at least one table and three options for each, got " +
+                std::to_string(tables.size()) + " and " + std::to_string(options.size()));
+  }
+  std::vector<Feature> features;
+  features.reserve(tables.size());
+  names += '\n';
+  std::ranges::replace(names, '\n', '\0');
+  std::size_t name = 0;
+  for (const Rows& table : tables) {
+    const std::int64_t* const own = &options[features.size() * kOptions];
+    features.push_back({matrix_table_of(table, own[0]), own[1] != 0, own[2], &names[name]});
+    name = std::min(names.size() - 1, names.find('\0', name) + 1);
+  }
+  return features;
+}
+
+Tensor embedding_bags_op(const std::vector<Tensor>& tables, const Sizes& options, std::string names,
+                         const Tensor& indices, const Tensor& offsets, std::int64_t dtype,
+                         MaybeTensor weights) {
+  check_vector("indices", indices);
+  check_vector("offsets", offsets);
+  std::vector<Rows> rows;
+  rows.reserve(tables.size());
+  for (const Tensor& table : tables) {
+    check_same_device("the indices", indices, "every table", table);
+    rows.emplace_back(table);
+  }
+  const std::vector<Feature> features = features_of(rows, options, names);
+  const IndexVector wanted("indices", indices, tables[0]);
+  const IndexVector starts("offsets", offsets, tables[0]);
+  const std::int64_t count = starts.indices.count - 1;
+  if (count < 0 || count % std::ssize(features) != 0) {
+    throw Error("offsets must have " + std::to_string(features.size()) +
+                " * B + 1 elements, for B bags of each feature and the end of the last, got " +
+                std::to_string(starts.indices.count));
+  }
+  if (weights) weights = checked_weights(*weights, indices);
+  const DeviceScope scope(indices);
+  const std::int64_t batch = count / std::ssize(features);
+  std::int64_t cols = 0;
+  for (const Feature& feature : features) cols += feature.table.cols;
+  Tensor y = allocate_output(indices, {batch, cols}, type_of(dtype));
+  const Matrix out = matrix_of(y, batch, cols);
+  const Scratch scratch(indices, embedding_bags_workspace(scope.context(), out));
+  const FeatureBags bags{wanted.indices, starts.indices,
+                         weights ? weights->const_data_ptr<float>() : nullptr};
+  embedding_bags(scope.context(), features, bags, out, scratch.workspace());
+  return y;
+}
+
 Tensor encode_hfp8_op(const MaybeTensor& out, const Tensor& x, std::int64_t ebits, std::int64_t bias,
                       double max_pos) {
   const DType dtype = dtype_of("x", x.scalar_type());
@@ -203,7 +262,8 @@ void define_variants(Library& library, const std::string& name, const std::strin
 }
 
 void register_kernels(Library& library) {
-  register_variants<quantize_op>(library, "quantize_table");
+  register_variants<quantize_op<quantize_table>>(library, "quantize_table");
+  library.impl("quantize_table_searched", TORCH_BOX(&Variants<quantize_op<quantize_table_searched>>::fresh));
   register_variants<dequantize_op>(library, "dequantize_table");
   register_variants<dequantize_mixed_op>(library, "dequantize_mixed");
   register_variants<encode_hfp8_op>(library, "encode_hfp8");
@@ -211,12 +271,14 @@ void register_kernels(Library& library) {
   library.impl("table_errors", TORCH_BOX(&errors_op));
   library.impl("embedding", TORCH_BOX(&embedding_op));
   library.impl("embedding_bag", TORCH_BOX(&embedding_bag_op));
+  library.impl("embedding_bags", TORCH_BOX(&embedding_bags_op));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(hemibit, library) {
   define_variants(library, "quantize_table", "Tensor x, int format");
+  library.def("quantize_table_searched(Tensor x, int format) -> Tensor");
   // Passing an integer costs a tenth of a small call, and a default costs nothing.
   library.def("dequantize_table(Tensor q, int format=0, int dtype=0) -> Tensor");
   library.def("dequantize_table_out(Tensor q, int format, int dtype, Tensor(a!) out) -> ()");
@@ -229,6 +291,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hemibit, library) {
       "embedding_bag(Tensor q, int format, Tensor indices, Tensor offsets, int dtype, Tensor? weights, bool "
       "mean, "
       "bool include_last_offset, int padding_index) -> Tensor");
+  library.def(
+      "embedding_bags(Tensor[] tables, int[] options, str names, Tensor indices, Tensor offsets, int dtype, "
+      "Tensor? weights) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(hemibit, CPU, library) { register_kernels(library); }

@@ -88,6 +88,11 @@ def table_calls(x):
     return [
         *fresh,
         *(Call(f"{call.name}_out", (*call.arguments, call.operator(*call.arguments))) for call in fresh),
+        Call("quantize_table_searched", (x.cpu(), 4), "x:0"),
+        Call(
+            "embedding_bags",
+            ([q, rowwise.quantize(x, 4)], [0, 0, 2, 4, 0, -1], "a\nb", indices, offsets, 0, weights),
+        ),
         Call("table_errors", (x, q, 0)),
         Call("embedding", (q, 0, indices, 2), "q:0 q:-1 indices:0 indices:-1"),
         Call(

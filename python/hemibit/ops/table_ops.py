@@ -5,11 +5,14 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from hemibit.ops.native import FLOAT_DTYPES, check_dtype, ops, reporting_out_of_memory
+from hemibit.ops.native import FLOAT_DTYPES, check_dtype, check_float, ops, reporting_out_of_memory
 
 # A format is twice the value of hemibit::RowCodec, plus one if the scale comes first.
 INT8, HALF_INT8, INT4, INT2, FP8_FORWARD, FP8_BACKWARD = range(0, 12, 2)
+FORMAT_OF_BITS: Final = {8: INT8, 4: INT4, 2: INT2}
+"""The formats of the modules' tables."""
 
 # For each codec: the bits in a code, the bytes of scale and bias, and the multiple that codes are padded to.
 _LAYOUTS: Final = ((8, 8, 1), (8, 4, 1), (4, 4, 1), (2, 4, 1), (8, 8, 4), (8, 8, 4))
@@ -53,6 +56,19 @@ def dtype_code(dtype: torch.dtype | None, out: Tensor | None = None) -> int:
     return _DTYPE_CODES[dtype]
 
 
+def checked_weights(weights: Tensor, indices: Tensor) -> Tensor:
+    """Per-sample weights as the operators take them."""
+    check_float("per_sample_weights", weights)
+    if weights.shape != indices.shape:
+        raise ValueError(
+            f"per_sample_weights must have the shape of the indices, {list(indices.shape)}, "
+            f"got {list(weights.shape)}"
+        )
+    if weights.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError("embedding_bag has no gradient; detach per_sample_weights, or use torch.no_grad()")
+    return weights.float().flatten()
+
+
 def write(operator: Callable[..., None], out: Tensor, *arguments: object) -> Tensor:
     """Runs the `_out` variant of an operator."""
     if not isinstance(out, Tensor):
@@ -77,8 +93,20 @@ def _embedding_bag_shape(
     return q.new_empty((bags, width_of(q.shape[-1], form)), dtype=FLOAT_DTYPES[dtype])
 
 
+def _embedding_bags_shape(
+    tables: list[Tensor], options: list[int], names: str, indices: Tensor, offsets: Tensor, dtype: int, _: Any
+) -> Tensor:
+    width = sum(width_of(q.shape[-1], form) for q, form in zip(tables, options[::3], strict=True))
+    return indices.new_empty(((offsets.shape[0] - 1) // len(tables), width), dtype=FLOAT_DTYPES[dtype])
+
+
+def _packed_shape(x: Tensor, form: int) -> Tensor:
+    return _with_cols(x, row_bytes(x.shape[-1], form), torch.uint8)
+
+
 _SHAPES: Final[dict[str, Callable[..., Tensor]]] = {
-    "quantize_table": lambda x, form: _with_cols(x, row_bytes(x.shape[-1], form), torch.uint8),
+    "quantize_table": _packed_shape,
+    "quantize_table_searched": _packed_shape,
     "dequantize_table": lambda q, form=INT8, dtype=0: _with_cols(
         q, width_of(q.shape[-1], form), FLOAT_DTYPES[dtype]
     ),
@@ -92,6 +120,7 @@ _SHAPES: Final[dict[str, Callable[..., Tensor]]] = {
         (*indices.shape, width_of(q.shape[-1], form)), dtype=FLOAT_DTYPES[dtype]
     ),
     "embedding_bag": _embedding_bag_shape,
+    "embedding_bags": _embedding_bags_shape,
 }
 
 _library: Final = torch.library.Library("hemibit", "FRAGMENT")
@@ -100,7 +129,10 @@ _library: Final = torch.library.Library("hemibit", "FRAGMENT")
 def _register(name: str, shape: Callable[..., Tensor | None]) -> None:
     def checked_shape(*arguments: Any) -> Tensor | None:
         # A meta operand brings a call here even when the others are real, which would give garbage.
-        if len({tensor.device.type == "meta" for tensor in arguments if isinstance(tensor, Tensor)}) > 1:
+        if (
+            len({each.device.type == "meta" for each in tree_leaves(arguments) if isinstance(each, Tensor)})
+            > 1
+        ):
             raise RuntimeError(f"{name} got both tensors on the meta device and tensors with data")
         return shape(*arguments)
 

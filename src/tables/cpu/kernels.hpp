@@ -17,6 +17,7 @@ struct Range {
 
 struct TableKernels {
   void (*quantize)(ConstMatrix x, Table table, Range rows);
+  void (*search_ranges)(ConstMatrix x, Table table, Range rows);
   /// Without `indices`, the table's rows in order.
   void (*dequantize)(ConstTable table, Indices indices, Matrix out, Range rows);
   void (*dequantize_mixed)(const MixedTable& table, Matrix out, Range rows);

@@ -6,6 +6,7 @@ from catalogue.inputs import laid_out
 from guarded import Guarded
 from raw_calls import TENSOR_OPERATORS, calls_of, ops, tensorless_calls
 from reference import same_bits
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import hemibit as hb
 from hemibit import rowwise
@@ -65,16 +66,16 @@ def changes(name, value, call):
         yield "one more", [*value, value[-1]], True
         for index, element in enumerate(value):
             for label, other, _ in changes(name, element, call):
-                is_wrong = other in NEVER_VALID and call.name.startswith("mlp")
+                is_wrong = call.name.startswith("mlp") and other in NEVER_VALID
                 yield f"[{index}] = {label}", [*value[:index], other, *value[index + 1 :]], is_wrong
 
 
 def outcome(call, arguments, byte):
     """What a call returns and leaves in its tensors when `byte` surrounds them, or None if it refuses."""
-    guards = [Guarded(a, byte) if isinstance(a, torch.Tensor) and not a.is_meta else None for a in arguments]
-    arguments = [
-        guard.tensor if guard else argument for guard, argument in zip(guards, arguments, strict=True)
-    ]
+    leaves, structure = tree_flatten(list(arguments))
+    guards = [Guarded(a, byte) if isinstance(a, torch.Tensor) and not a.is_meta else None for a in leaves]
+    guarded = [guard.tensor if guard else leaf for guard, leaf in zip(guards, leaves, strict=True)]
+    arguments = tree_unflatten(guarded, structure)
     try:
         result = call.operator(*arguments)
     except RuntimeError:  # were it a kernel's fault, the next CUDA call would raise too

@@ -7,6 +7,7 @@
 #include "tables/cpu/simd/avx2.hpp"
 #include "tables/cpu/simd/bags.hpp"
 #include "tables/cpu/simd/packed_row.hpp"
+#include "tables/cpu/simd/range_search.hpp"
 #include "tables/cpu/simd/vectors.hpp"
 #include "tables/row_codecs.hpp"
 
@@ -304,7 +305,7 @@ void decode(Hfp8Codec codec, const std::uint8_t* codes, void* out, DType dtype, 
 }  // namespace
 
 TableKernels table_kernels() {
-  return {quantize, dequantize, dequantize_mixed, measure, pool, are_valid, encode, decode};
+  return {quantize, search_ranges, dequantize, dequantize_mixed, measure, pool, are_valid, encode, decode};
 }
 
 }  // namespace hemibit::cpu::HEMIBIT_CPU_TARGET
