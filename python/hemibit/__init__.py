@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from hemibit import _pickles, compat, fp8, fpx, hfp8, roofline, rowwise, sparse
 from hemibit.checkpoint.model import load_, save
+from hemibit.integrations.fbgemm import from_fbgemm
 from hemibit.integrations.transformers import hook as _hook
 from hemibit.kernels import limit_kernels
+from hemibit.nn.collection import EmbeddingBagCollection
 from hemibit.nn.embedding import Embedding, EmbeddingBag
 from hemibit.nn.linear import Linear
 from hemibit.nn.mlp import SquaredReLU, SquaredReLUMLP
@@ -25,6 +27,7 @@ __all__ = [
     "FP8",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "FPx",
     "IntRows",
     "Linear",
@@ -40,6 +43,7 @@ __all__ = [
     "dequantize_",
     "fp8",
     "fpx",
+    "from_fbgemm",
     "hfp8",
     "limit_kernels",
     "load_",

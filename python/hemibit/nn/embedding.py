@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from hemibit import rowwise
 from hemibit.nn.module import QuantizedModule
@@ -62,17 +63,25 @@ class _TableModule(QuantizedModule):
         self.reset_parameters()
 
     @classmethod
-    def from_float(cls, module: nn.Module, recipe: IntRows | str) -> Self:
+    def from_float(cls, module: nn.Module, recipe: IntRows | str, *, range_search: bool = False) -> Self:
         """A quantized copy of PyTorch's module of the same name, which is left as it is."""
         dense = float_table(module)
         if not isinstance(module, cls.dense_class):
             raise TypeError(f"expected an nn.{cls.dense_class.__name__}, got {type(module).__name__}")
         options = {option: getattr(module, option) for option in cls._options}
-        return cls.from_pretrained(dense, recipe=recipe, **options).train(module.training)
+        return cls.from_pretrained(dense, recipe=recipe, range_search=range_search, **options).train(
+            module.training
+        )
 
     @classmethod
     def from_pretrained(
-        cls, embeddings: Tensor, *, recipe: IntRows | str, dtype: torch.dtype | None = None, **options: Any
+        cls,
+        embeddings: Tensor,
+        *,
+        recipe: IntRows | str,
+        dtype: torch.dtype | None = None,
+        range_search: bool = False,
+        **options: Any,
     ) -> Self:
         """A module for a float table, which is quantized, or for uint8 rows that are in the recipe already.
 
@@ -84,7 +93,7 @@ class _TableModule(QuantizedModule):
             table = table_of(embeddings, recipe, dtype or torch.get_default_dtype())
         else:
             check_table("the table", embeddings, recipe)
-            (rows,), _ = QuantizedTable.encode(embeddings, recipe)
+            (rows,), _ = QuantizedTable.encode(embeddings, recipe, range_search)
             table = table_of(rows, recipe, dtype or embeddings.dtype)
         module = cls(*table.shape, device="meta", recipe=recipe, **options)
         module.hold_(table)
@@ -93,6 +102,12 @@ class _TableModule(QuantizedModule):
     def reset_parameters(self) -> None:
         """Makes the table zero."""
         self.weight.rows.zero_()
+
+    def _moved_weight(self, device: torch.device, dtype: torch.dtype) -> Any:
+        table = self.weight
+        if device != table.device or dtype == table.dtype:
+            return table.moved(device, dtype)
+        return table_of(table.rows, table.recipe, dtype)  # without a copy, so that mapped rows stay mapped
 
 
 class Embedding(_TableModule, nn.Embedding):  # type: ignore[misc]
@@ -105,6 +120,8 @@ class Embedding(_TableModule, nn.Embedding):  # type: ignore[misc]
     _options = ("padding_idx", "max_norm")
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            return self.record_call(input)
         table = self.weight
         if not isinstance(table, QuantizedTable):  # torch.func and DataParallel put dense values in its place
             return super().forward(input)
@@ -123,6 +140,8 @@ class EmbeddingBag(_TableModule, nn.EmbeddingBag):  # type: ignore[misc]
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        if isinstance(input, Proxy):
+            return self.record_call(input, offsets, per_sample_weights)
         table = self.weight
         if not isinstance(table, QuantizedTable):
             return super().forward(input, offsets, per_sample_weights)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from hemibit.nn.module import QuantizedModule
 from hemibit.nn.tensor import QuantizedTensor
@@ -77,6 +78,8 @@ class Linear(QuantizedModule, nn.Linear):
         super().hold_(weight)
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            return self.record_call(input)
         # Reading the parameters as attributes would cost a small layer a microsecond.
         parameters = self._parameters
         if isinstance(weight := parameters.get("weight"), QuantizedWeight) and "bias" in parameters:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeGuard
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from hemibit import sparse
 from hemibit.nn.linear import Linear
@@ -54,7 +55,8 @@ def follow_activation_(layer: object) -> None:
 def run_block(up: Any, activation: nn.Module | None, down: Any, x: Tensor) -> Tensor:
     """down(activation(up(x))): in one native call, unless a hook or a gradient needs the hidden values."""
     if (
-        can_fuse(up, activation, down)
+        not isinstance(x, Proxy)  # torch.fx records the layers one by one
+        and can_fuse(up, activation, down)
         and up.weight.activation_dtype == down.weight.activation_dtype
         and not any(_is_observed(module) for module in (up, activation, down))
         and not functional.wants_gradient(x, up.bias, down.bias)

@@ -7,18 +7,19 @@ from contextlib import contextmanager
 from typing import Any, Final, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hemibit import _pickles
 from hemibit.nn import serialization
 from hemibit.nn.tensor import Portable, QuantizedTensor
+from hemibit.nn.tracing import TracedWhole
 
 _CANNOT_DISTRIBUTE: Final = (
     "PyTorch's styles cannot split a quantized layer; use those of the same names in hemibit.parallel"
 )
 
 
-class QuantizedModule(nn.Module):
+class QuantizedModule(TracedWhole):
     """A module whose `weight` is a frozen, quantized parameter."""
 
     weight: Any
@@ -75,7 +76,7 @@ class QuantizedModule(nn.Module):
             fn(weight.codes)  # raises, as for any module, unless this is to_empty()
             moved = weight.empty(weight.recipe, weight.shape, target.device, target.dtype)
         else:
-            moved = weight.moved(target.device, target.dtype)
+            moved = self._moved_weight(target.device, target.dtype)
         with self._without_weight():
             super()._apply(fn, recurse)
         if moved.is_meta != weight.is_meta:
@@ -85,6 +86,9 @@ class QuantizedModule(nn.Module):
         if target.is_cpu and target.is_shared():
             self.weight.share_memory_()
         return self
+
+    def _moved_weight(self, device: torch.device, dtype: torch.dtype) -> Any:
+        return self.weight.moved(device, dtype)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -62,9 +62,9 @@ class QuantizedTable(QuantizedTensor):
         check_table(name, values, recipe)
 
     @staticmethod
-    def encode(values: Tensor, recipe: IntRows) -> tuple[Portable, float]:
+    def encode(values: Tensor, recipe: IntRows, range_search: bool = False) -> tuple[Portable, float]:
         rows = QuantizedTable.empty(recipe, values.shape, values.device, values.dtype).rows
-        rowwise.quantize(values.detach(), recipe.bits, out=rows)
+        rowwise.quantize(values.detach(), recipe.bits, range_search=range_search, out=rows)
         if values.is_meta:
             return (rows,), math.nan
         return (rows,), relative_error(rowwise.errors(values.detach(), rows, recipe.bits).sum(0))
