@@ -14,6 +14,7 @@ from hemibit._text import some_of
 from hemibit.checkpoint import manifest, tensor_files
 from hemibit.checkpoint.bitmask import Bitmasked
 from hemibit.checkpoint.layer import weight_shape
+from hemibit.checkpoint.mapped_tables import holds_table, stored_table
 from hemibit.checkpoint.reader import (
     Checkpoint,
     check_tensor,
@@ -24,10 +25,11 @@ from hemibit.checkpoint.reader import (
 from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.nn.module import QuantizedModule
 from hemibit.nn.serialization import entries_of, key_of, keyed, outline
+from hemibit.nn.table import QuantizedTable, stored_recipe
 from hemibit.ops.native import check_device
 from hemibit.quantize.choice import choose
-from hemibit.quantize.convert import prepare_, recipes_of
-from hemibit.table_recipes import AnyRecipe
+from hemibit.quantize.convert import install_, prepare_, recipes_of
+from hemibit.table_recipes import AnyRecipe, IntRows
 
 _BATCH_BYTES: Final = 64 << 20
 
@@ -77,12 +79,15 @@ def load_(
     *,
     device: torch.device | str = "cpu",
     requantize: bool = False,
+    mmap: bool = True,
 ) -> None:
     """Loads a checkpoint's file or folder, and quantizes the layers that are quantized there.
 
     Layers that are quantized already keep their recipe and their storage. Tensors keep their dtype and
     device, but those on the meta device go to `device`. `requantize` allows weights that a recipe cannot hold
     exactly, such as block-scaled FP8, to be rounded again. If anything is refused, the model is unchanged.
+
+    On a CPU, a table that has no storage of its own yet is mapped from the file, unless `mmap` is False.
     """
     checkpoint, recipes = match(model, open_checkpoint(Path(path).expanduser()), requantize)
     check_device("a model", torch.empty(0, device=device).device)
@@ -91,17 +96,45 @@ def load_(
         shape = weight_shape(model.get_submodule(name))
         return checkpoint.layers[name].entries(shape, recipes[name])[0]
 
-    for name in recipes:
+    mapped = _mapped_tables(model, checkpoint, recipes, torch.device(device)) if mmap else {}
+    copied = [name for name in recipes if name not in mapped]
+    for name in copied:
         entries(name)  # reads the values, to refuse damage that the headers do not show
     for stored in checkpoint.tensors.values():
         if isinstance(stored, Bitmasked):
             stored.read()
+    install_(model, mapped)
     prepare_missing_(model, recipes)
     materialize_(model, device)
-    for name in recipes:
+    for name in copied:
         model.get_submodule(name).load_state_dict(entries(name), strict=False)
     for batch in _batches(checkpoint.tensors):
         model.load_state_dict({key: stored.read() for key, stored in batch.items()}, strict=False)
+
+
+def _mapped_tables(
+    model: nn.Module, checkpoint: Checkpoint, recipes: Mapping[str, AnyRecipe], device: torch.device
+) -> dict[str, QuantizedTable]:
+    """The tables that will be on a CPU, and have no storage to keep."""
+    tables = {}
+    for name, recipe in recipes.items():
+        layer, weight = checkpoint.layers[name], model.get_submodule(name).weight
+        if not (isinstance(recipe, IntRows) and isinstance(weight, Tensor) and holds_table(layer, recipe)):
+            continue
+        if (
+            device.type == "cpu"
+            if weight.is_meta
+            else weight.is_cpu and not isinstance(weight, QuantizedTable)
+        ):
+            tables[name] = stored_table(layer, recipe, weight.dtype, mmap=True)
+    return tables
+
+
+def _marked_tables(model: nn.Module, tensors: Mapping[str, StoredTensor]) -> dict[str, AnyRecipe]:
+    """The recipes of the model's tables, where a file records them as `hemibit table` does."""
+    names = [name for name, each in model.named_modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    keys = {name: key_of(name, "weight_format") for name in names}
+    return {name: stored_recipe(key, tensors[key].read()) for name, key in keys.items() if key in tensors}
 
 
 def match(
@@ -109,13 +142,14 @@ def match(
 ) -> tuple[Checkpoint, dict[str, AnyRecipe]]:
     """The checkpoint as this model sees it, and the recipes that its layers will have.
 
-    Refuses one whose names, shapes or dtypes are not the model's. Reads no tensor and changes nothing.
+    Refuses one whose names, shapes or dtypes are not the model's. Reads no weight and changes nothing.
     """
     expected = dense_state(model)
     present = recipes_of(model)
     # A file that was written from a state_dict has no manifest, but the model knows its own recipes.
+    known = _marked_tables(model, checkpoint.tensors) | present
     bare = [
-        own_layer(name, r, checkpoint.tensors) for name, r in present.items() if name not in checkpoint.layers
+        own_layer(name, r, checkpoint.tensors) for name, r in known.items() if name not in checkpoint.layers
     ]
     taken = {part.name for layer in bare for part in layer.parts.values()}
     taken |= checkpoint.spare - expected.keys()

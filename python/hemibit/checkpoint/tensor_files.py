@@ -1,7 +1,8 @@
 """Reading and writing safetensors files a piece at a time.
 
 The safetensors library checks every header. The data goes through plain reads and writes, because the
-library writes only what is in memory all at once, and the pages of a mapped file stay resident.
+library writes only what is in memory all at once, and the pages of a mapped file stay resident. Only tables,
+which are used where they lie, are mapped.
 """
 
 import json
@@ -11,12 +12,15 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, Final
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from hemibit.checkpoint.file_mapping import FileMapping
 
 DTYPES: Final = {
     "BOOL": torch.bool,
@@ -55,6 +59,10 @@ class OpenFile:
 
     def read(self, offset: int, count: int) -> bytes:
         return os.pread(self.descriptor, count, offset)
+
+    @cached_property
+    def mapping(self) -> FileMapping:
+        return FileMapping(self.descriptor, self.path)
 
     def is_replaced(self) -> bool:
         return not self.path.exists() or not os.path.samestat(self._opened, self.path.stat())
@@ -108,6 +116,14 @@ class StoredTensor:
                 offset, rest = offset + count, rest[count:]
         self.file.check_unchanged()
         return out
+
+    def mapped(self) -> Tensor:
+        """The tensor on the CPU without a copy: its pages are read when they are used."""
+        if self.nbytes == 0:
+            return self.read()
+        data = self.file.mapping.bytes_at(self.offset, self.nbytes)
+        self.file.check_unchanged()
+        return data.view(self.dtype).view(self.shape)
 
     def chunks(self, max_bytes: int = 64 << 20) -> Iterator[Tensor]:
         """The tensor in runs of whole rows, each of at most `max_bytes` or one row."""

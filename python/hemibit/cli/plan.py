@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter, defaultdict
-from decimal import Decimal
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Final
@@ -13,7 +12,7 @@ from hemibit._atomic import is_stream
 from hemibit._text import MAX_BYTES, format_bytes, read_text, size_change, without_numbers
 from hemibit.compare import sources
 from hemibit.console import models, options
-from hemibit.console.options import as_count, as_dtype, parse_list, parse_one
+from hemibit.console.options import as_bytes, as_count, as_dtype, parse_list, parse_one
 from hemibit.console.output import Column, figure, print_json, print_table, print_text, ratio
 from hemibit.console.paths import check_outputs, printing_beside
 from hemibit.console.progress import progress_lines, progress_steps
@@ -27,11 +26,6 @@ from hemibit.recipes import as_recipe
 from hemibit.roofline.devices import device_files, find_device
 
 DEFAULT_FILE: Final = Path("plan.json")
-_UNITS: Final = {"": 1, "b": 1} | {
-    f"{prefix}{suffix}": base ** (power + 1)
-    for power, prefix in enumerate("kmgt")
-    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
-}
 
 
 def command(
@@ -136,13 +130,6 @@ def command(
         else:
             _print(result, model_bytes(loaded))
             print_text(f"Wrote {outfile}. To apply it, pass it to hemibit convert as --recipe.")
-
-
-def as_bytes(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?(?:e[0-9]{1,2})?) ?([a-z]*)", text)
-    if match is None or match[2] not in _UNITS:
-        raise ValueError(f"expected a positive size such as 150000000, 150MB or 6.5GiB, got {text!r}")
-    return int(Decimal(match[1]) * _UNITS[match[2]])
 
 
 def _print(result: Plan, original_bytes: int) -> None:

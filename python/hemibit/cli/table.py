@@ -8,7 +8,7 @@ import typer
 
 from hemibit._text import folded, format_bytes, size_change
 from hemibit.console import options
-from hemibit.console.options import as_bits, as_dtype, parse_one
+from hemibit.console.options import as_bits, as_bytes, as_dtype, parse_one
 from hemibit.console.output import Column, percent, print_json, print_table, print_text, ratio
 from hemibit.console.paths import check_outputs, printing_beside
 from hemibit.console.progress import progress_bar
@@ -39,11 +39,23 @@ def command(
         typer.Argument(metavar="OUT", parser=options.as_path, help="Its name ends in .npy or .safetensors."),
     ],
     bits: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
-            metavar="N", help="8, 4 or 2. Default: 8. Restoring needs it unless the file records it."
+            metavar="[NAME=]N",
+            help="8, 4 or 2. Default: 8. Restoring needs it unless the file records it. With NAME, which may "
+            "hold * and ?, it is the rate of those tables. It may be repeated, and the last match wins.",
         ),
     ] = None,
+    max_bytes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Lower the bit rates, with the least error, until the tables fit this, such as 2GiB.",
+        ),
+    ] = None,
+    range_search: Annotated[
+        bool, typer.Option("--range-search", help="Search each row's range, for less error at 4 and 2 bits.")
+    ] = False,
     restore: Annotated[
         bool,
         typer.Option("--restore", help="Turn packed rows into floats. Implied if IN has no float table."),
@@ -63,15 +75,27 @@ def command(
 ) -> None:
     """Quantize a file of embedding tables, or restore one."""
     check_outputs(target, inputs=[source])
+    size = None if max_bytes is None else parse_one("--max-bytes", max_bytes, as_bytes)
+    given = [text.rpartition("=") for text in bits or ()]
+    rates = [(name if equals else None, parse_one("--bits", rate, as_bits)) for name, equals, rate in given]
     plan = make_plan(
         source,
         target,
-        bits=None if bits is None else parse_one("--bits", bits, as_bits),
+        bits=dict(rates).get(None),
+        rates=[(name, rate) for name, rate in rates if name is not None],
+        range_search=range_search,
         restore=restore,
         dtype=None if dtype is None else parse_one("--dtype", dtype, as_dtype),
         patterns=tensor or (),
     )
     restores = plan.tables[0].restores
+    if restores and (range_search or size is not None):
+        raise ValueError(
+            "--range-search and --max-bytes are for quantizing, but the tables are packed already"
+        )
+    if size is not None:
+        with progress_bar("Measuring", sum(table.source.nbytes for table in plan.tables)) as advance:
+            plan = stream.fitted(plan, size, advance)
     with progress_bar("Restoring" if restores else "Quantizing", plan.bytes_to_read) as advance:
         outcomes, size = stream.run(plan, advance)
     with printing_beside(target):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Final, TypeVar
 
@@ -20,6 +21,11 @@ RECIPES_HELP: Final = (
     "or with 2:4 sparsity fp8-sparse and fp8-sparse-act. These accumulate accurately; "
     "the suffix -fast asks for fast accumulation, and -invariant for batch invariance."
 )
+_UNITS: Final = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
 
 
 def as_path(text: str) -> Path:
@@ -86,6 +92,13 @@ as_count: Final = whole_number(1, 999_999_999)
 
 def as_bits(text: str) -> int:
     return int(one_of([str(bits) for bits in BITS])(text))
+
+
+def as_bytes(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?(?:e[0-9]{1,2})?) ?([a-z]*)", text)
+    if match is None or match[2] not in _UNITS:
+        raise ValueError(f"expected a positive size such as 150000000, 150MB or 6.5GiB, got {text!r}")
+    return int(Decimal(match[1]) * _UNITS[match[2]])
 
 
 def as_matrix_shape(text: str) -> tuple[int, int]:

@@ -11,12 +11,14 @@ from hemibit.nn.embedding import Embedding, EmbeddingBag, float_table
 from hemibit.nn.linear import Linear, float_weight, is_conv1d
 from hemibit.nn.module import QuantizedModule
 from hemibit.nn.serialization import tensor_class
+from hemibit.nn.table import QuantizedTable
 from hemibit.nn.tensor import QuantizedTensor
 from hemibit.quantize.blocks import base_layer
 from hemibit.quantize.choice import Assignment, Choice, Filter, choose, is_placed_by_accelerate
 from hemibit.quantize.fusion import fuse_, unfuse_
 from hemibit.quantize.patterns import PatternList, Patterns
 from hemibit.quantize.report import ConvertedLayer, Report
+from hemibit.quantize.table_sizes import FloatTable, fit_tables
 from hemibit.recipes import SparseActivationFP8
 from hemibit.table_recipes import AnyRecipe, IntRows
 
@@ -31,6 +33,8 @@ def quantize_(
     *,
     skip: PatternList = None,
     only: PatternList = None,
+    max_table_bytes: int | None = None,
+    range_search: bool = False,
 ) -> Report:
     """Turns the model's layers into quantized ones, in place and one at a time.
 
@@ -39,15 +43,20 @@ def quantize_(
     `filter_fn(module, name)` chooses instead, and so does a mapping from layer names or patterns to recipes.
     `skip` and `only` narrow the choice by patterns such as "*.vision*". Tied weights are always left alone.
     If a chosen weight is refused, no layer is changed.
+
+    `max_table_bytes` lowers the chosen tables' bit rates, where that adds the least error, until they fit.
+    `range_search` lowers the error of tables at 4 and 2 bits.
     """
     chosen, skipped = choose(model, recipe, filter_fn, patterns=Patterns.of(skip, only))
     layers = {name: model.get_submodule(name) for name in chosen}
     for name, each in chosen.items():
         what = f"the weight of layer {name!r}" if name else "the layer's weight"
         tensor_class(each).check(what, _dense(layers[name], each), each)
+    if max_table_bytes is not None:
+        chosen |= _fitted_tables(layers, chosen, max_table_bytes, range_search)
     before = model_bytes(model)
     with _changing_layers(model):
-        converted = [_convert(name, layers[name], each) for name, each in chosen.items()]
+        converted = [_convert(name, layers[name], each, range_search) for name, each in chosen.items()]
     return Report(tuple(converted), tuple(skipped), tuple(fuse_(model)), before, model_bytes(model))
 
 
@@ -109,9 +118,26 @@ def _dense(module: nn.Module, recipe: AnyRecipe) -> Tensor:
     return float_table(module) if isinstance(recipe, IntRows) else float_weight(module)
 
 
-def _convert(name: str, module: nn.Module, recipe: AnyRecipe) -> ConvertedLayer:
+def _fitted_tables(
+    layers: Mapping[str, nn.Module], recipes: Mapping[str, AnyRecipe], max_bytes: int, range_search: bool
+) -> dict[str, IntRows]:
+    tables = {}
+    for name, recipe in recipes.items():
+        if isinstance(recipe, IntRows):
+            if (dense := float_table(layers[name]).detach()).is_meta:
+                raise ValueError(f"max_table_bytes needs the values of {name!r}, which is on the meta device")
+            tables[name] = FloatTable(dense.shape, recipe, dense.__getitem__)
+    if not tables:
+        raise ValueError("max_table_bytes needs a table to convert, and so a recipe such as 'int8-rows'")
+    return dict(zip(tables, fit_tables(list(tables.values()), max_bytes, range_search), strict=True))
+
+
+def _convert(name: str, module: nn.Module, recipe: AnyRecipe, range_search: bool) -> ConvertedLayer:
     dense, kind = _dense(module, recipe), tensor_class(recipe)
-    portable, error = kind.encode(dense, recipe)
+    if isinstance(recipe, IntRows):
+        portable, error = QuantizedTable.encode(dense, recipe, range_search)
+    else:
+        portable, error = kind.encode(dense, recipe)
     weight = kind.from_portable(portable, recipe, dense.shape, dense.dtype)
     _take_over(module, weight)
     return ConvertedLayer(
@@ -120,7 +146,9 @@ def _convert(name: str, module: nn.Module, recipe: AnyRecipe) -> ConvertedLayer:
 
 
 def _take_over(module: nn.Module, weight: QuantizedTensor) -> None:
-    if isinstance(module, nn.EmbeddingBag):
+    if isinstance(module, QuantizedModule):
+        module.hold_(weight)
+    elif isinstance(module, nn.EmbeddingBag):
         EmbeddingBag.take_over_(module, weight)
     else:
         (Embedding if isinstance(module, nn.Embedding) else Linear).take_over_(module, weight)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Final, TypeAlias
@@ -45,6 +45,11 @@ class Table:
     def restores(self) -> bool:
         return self.source.dtype == torch.uint8
 
+    def packed_as(self, recipe: IntRows) -> "Table":
+        """The same float table, to be quantized with another recipe."""
+        rows = QuantizedTable.empty(recipe, self.source.shape, self.result.device, torch.float32).rows
+        return replace(self, recipe=recipe, result=rows)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -53,6 +58,7 @@ class Plan:
     tables: list[Table]
     copied: list[StoredTensor]
     metadata: dict[str, str]
+    range_search: bool
 
     @property
     def bytes_to_read(self) -> int:
@@ -64,27 +70,31 @@ def make_plan(
     target: Path,
     *,
     bits: int | None = None,
+    rates: Sequence[tuple[str, int]] = (),
+    range_search: bool = False,
     restore: bool = False,
     dtype: torch.dtype | None = None,
     patterns: Sequence[str] = (),
 ) -> Plan:
-    """The arguments are the command's, as docs/commands.md describes them."""
+    """The arguments are the command's, as docs/commands.md describes them. `rates` has patterns."""
     tensors, metadata = _read_header(source)
     writes_npy = _writes_npy(target, tensors)
     if manifest.METHOD in metadata:
         raise ValueError(f"{source} is a hemibit checkpoint, whose recipes would no longer match its tensors")
 
-    names = _choose(source, tensors, patterns, restore, bits)
-    tables = [_plan_table(name, tensors, bits, dtype) for name in names]
+    names = _choose(source, tensors, patterns, restore, bits is not None or bool(rates))
+    own_bits = {name: rate for pattern, rate in rates for name in _matches(source, pattern, names)}
+    tables = [_plan_table(name, tensors, own_bits.get(name, bits), dtype) for name in names]
     if writes_npy:
         if len(tables) > 1:
             raise ValueError(f"a .npy file holds one table; choose it with --tensor: {some_of(names, 5)}")
         if tables[0].result.dtype not in npy.DTYPES.values():
             raise ValueError("a .npy file cannot hold bf16; choose another --dtype, or write .safetensors")
-        return Plan(target, True, tables, [], {})
+        return Plan(target, True, tables, [], {}, range_search)
     replaced = {*names, *(name + FORMAT_SUFFIX for name in names)}
     others = [each for name, each in tensors.items() if name not in replaced]
-    return Plan(target, False, tables, [each for each in others if isinstance(each, StoredTensor)], metadata)
+    copied = [each for each in others if isinstance(each, StoredTensor)]
+    return Plan(target, False, tables, copied, metadata, range_search)
 
 
 def _writes_npy(target: Path, tensors: Mapping[str, Stored]) -> bool:
@@ -115,7 +125,7 @@ def _read_header(path: Path) -> tuple[Mapping[str, Stored], dict[str, str]]:
 
 
 def _choose(
-    path: Path, tensors: Mapping[str, Stored], patterns: Sequence[str], restore: bool, bits: int | None
+    path: Path, tensors: Mapping[str, Stored], patterns: Sequence[str], restore: bool, has_bits: bool
 ) -> list[str]:
     """The names of the float tables to quantize, or of the packed ones to restore."""
     matrices = [name for name, tensor in tensors.items() if len(tensor.shape) == 2]
@@ -138,7 +148,7 @@ def _choose(
         return packed
     if not floats:
         raise ValueError(f"{path} holds no table: a matrix of floats, or of packed uint8 rows")
-    if bits is None and set(marked) & set(packed):
+    if not has_bits and set(marked) & set(packed):
         raise ValueError(f"{path} holds float and packed tables; give --bits to quantize, or --restore")
     return floats
 

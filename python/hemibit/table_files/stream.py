@@ -15,6 +15,7 @@ from hemibit import _atomic, rowwise
 from hemibit.checkpoint import tensor_files
 from hemibit.nn.table import check_rows, check_table, format_tensor
 from hemibit.ops.row_error import relative_error
+from hemibit.quantize.table_sizes import FloatTable, fit_tables
 from hemibit.table_files import bit_rate, npy
 from hemibit.table_files.plan import FORMAT_SUFFIX, Plan, Table
 
@@ -41,11 +42,27 @@ class Outcome:
     """|x - restored x| / |x| in the Frobenius norm. None when restoring, since x is not known then."""
 
 
+def fitted(plan: Plan, max_bytes: int, advance: Advance) -> Plan:
+    """The plan with lower bit rates, if its packed tables would be larger than `max_bytes`."""
+
+    def read(table: Table, rows: slice) -> Tensor:
+        chunk = table.source.read(rows)
+        advance(chunk.nbytes)
+        return _checked_floats(table, chunk, rows.start)
+
+    tables = [FloatTable(table.source.shape, table.recipe, partial(read, table)) for table in plan.tables]
+    recipes = fit_tables(tables, max_bytes, plan.range_search)
+    return replace(plan, tables=list(map(Table.packed_as, plan.tables, recipes)))
+
+
 def run(plan: Plan, advance: Advance) -> tuple[list[Outcome], int]:
     """Writes the target, which appears whole or not at all. Returns the outcomes and the file's size."""
     with _atomic.new_file(plan.target) as draft:
         with _writing(plan, draft) as write:
-            outcomes = [_convert(table, partial(write, table.name), advance) for table in plan.tables]
+            outcomes = [
+                _convert(table, plan.range_search, partial(write, table.name), advance)
+                for table in plan.tables
+            ]
             for other in plan.copied:
                 for chunk in replace(other, shape=(math.prod(other.shape),)).chunks():
                     write(other.name, chunk)
@@ -73,7 +90,9 @@ def _writing(plan: Plan, draft: Path) -> Iterator[Callable[[str, Tensor], object
         yield writer.write
 
 
-def _convert(table: Table, write: Callable[[Tensor], object], advance: Advance) -> Outcome:
+def _convert(
+    table: Table, range_search: bool, write: Callable[[Tensor], object], advance: Advance
+) -> Outcome:
     height = table.source.shape[0]
     step = max(1, _CHUNK_VALUES // max(1, table.width))
     sums = torch.zeros(2, dtype=torch.float64)
@@ -81,7 +100,12 @@ def _convert(table: Table, write: Callable[[Tensor], object], advance: Advance) 
         _check_rate(table)
     for start in range(0, height, step):
         chunk = table.source.read(slice(start, start + step))
-        write(_restore(table, chunk, start) if table.restores else _quantize(table, chunk, start, sums))
+        if table.restores:
+            write(_restore(table, chunk, start))
+        else:
+            x = _checked_floats(table, chunk, start)
+            write(rows := rowwise.quantize(x, table.recipe.bits, range_search=range_search))
+            sums += rowwise.errors(x, rows, table.recipe.bits).sum(0)
         advance(chunk.nbytes)
 
     before, after = (
@@ -94,14 +118,12 @@ def _convert(table: Table, write: Callable[[Tensor], object], advance: Advance) 
     )
 
 
-def _quantize(table: Table, x: Tensor, first_row: int, sums: Tensor) -> Tensor:
+def _checked_floats(table: Table, x: Tensor, first_row: int) -> Tensor:
     label = table.label
     if x.dtype == torch.float64:
         x, label = x.float(), f"{label}, as float32,"
     check_table(label, x, table.recipe, first_row)
-    rows = rowwise.quantize(x, table.recipe.bits)
-    sums += rowwise.errors(x, rows, table.recipe.bits).sum(0)
-    return rows
+    return x
 
 
 def _check_rate(table: Table) -> None:

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 import hemibit as hb
 from hemibit import plan
-from hemibit.cli.plan import as_bytes
+from hemibit.console.options import as_bytes
 from hemibit.measure import shapes
 from hemibit.measure.quality import Evaluator
 from hemibit.measure.text import bundled_text
