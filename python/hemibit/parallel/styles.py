@@ -36,7 +36,10 @@ class RowwiseParallel(parallel.RowwiseParallel):
 
 def _is_ours(module: nn.Module) -> TypeGuard[Linear]:
     if isinstance(module, QuantizedModule) and not isinstance(module, Linear):
-        raise TypeError("a quantized embedding table cannot be sharded; give it no style, and it stays whole")
+        raise TypeError(
+            "a quantized embedding table cannot be sharded by this style; without one it stays whole, "
+            "and TablewiseParallel shards an hb.EmbeddingBagCollection"
+        )
     return isinstance(module, Linear)
 
 
