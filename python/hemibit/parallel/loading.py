@@ -22,6 +22,7 @@ from hemibit.checkpoint.tensor_files import StoredTensor
 from hemibit.nn.serialization import key_of
 from hemibit.parallel.layers import ParallelLinear
 from hemibit.parallel.slices import check_mesh, from_slice, own_slice
+from hemibit.parallel.tables import hold_shards_, read_shards
 from hemibit.table_recipes import AnyRecipe
 
 Styles: TypeAlias = ParallelStyle | dict[str, ParallelStyle]
@@ -48,7 +49,10 @@ def load_(
         _shard(rehearsal, recipes, mesh, styles)
         wanted = rehearsal.state_dict()
         slices = _read_dense(model, checkpoint, wanted)
+        tables = read_shards(rehearsal, checkpoint)
         for name, recipe in recipes.items():
+            if name in tables:
+                continue
             whole, own = (weight_shape(each.get_submodule(name)) for each in (model, rehearsal))
             sources = _sources(checkpoint.layers[name], whole, recipe)
             entries = {key: _read(source, wanted[key_of(name, key)]) for key, source in sources.items()}
@@ -56,6 +60,7 @@ def load_(
             slices[name] |= entries
 
     _shard(model, recipes, mesh, styles)
+    hold_shards_(model, tables)
     materialize_(model, mesh.device_type)
     while slices:
         name, entries = slices.popitem()
