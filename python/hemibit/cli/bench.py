@@ -3,6 +3,7 @@
 import typer
 
 from hemibit.bench.bag import Bag
+from hemibit.bench.collection import Tables
 from hemibit.bench.compress import Compress
 from hemibit.bench.decode import Decode
 from hemibit.bench.driver import add_suite
@@ -21,5 +22,5 @@ app = typer.Typer(
     epilog="Example: hemibit bench fpx --outfile fpx.csv",
     rich_markup_mode=None,
 )
-for suite in (FPx, FP8, Compress, Sparse, FFN, Models, Peers, Decode, Serve, Rowwise, MixDim, Bag):
+for suite in (FPx, FP8, Compress, Sparse, FFN, Models, Peers, Decode, Serve, Rowwise, MixDim, Bag, Tables):
     add_suite(app, suite)

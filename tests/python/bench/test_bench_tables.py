@@ -1,4 +1,4 @@
-"""The rowwise, mixdim and bag suites. No test here depends on how long anything takes."""
+"""The rowwise, mixdim, bag and tables suites. No test here depends on how long anything takes."""
 
 import csv
 import itertools
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hemibit import hfp8, rowwise
-from hemibit.bench import mixdim
+from hemibit.bench import collection, mixdim
 from hemibit.bench import rowwise as suite
 from hemibit.measure import timer
 
@@ -157,3 +157,19 @@ def test_launches_are_counted():
 @pytest.mark.parametrize("command", [ROWWISE, MIXDIM, BAG], ids=lambda command: command[1])
 def test_profiling_on_a_gpu(run_json, command):
     assert run_json(*command, "--device", "cuda", "--profile")["profiled"]
+
+
+def test_tables_covers_every_case(run_json, device, monkeypatch):
+    monkeypatch.setattr(collection, "has_fbgemm", lambda: False)
+    options = "--num-tables", 7, "--rows", 30, "--batch-size", 4, "--bag-size", 3, "--device", device
+    rows = run_json("bench", "tables", *options, *QUICK)["rows"]
+    cases = [(row["bits"], row["lengths"], row["correct"]) for row in rows]
+    assert cases == list(itertools.product((8, 4), ("even", "power"), [True]))
+    assert rows[0]["speedup_over_loop"] == pytest.approx(rows[0]["loop_us"] / rows[0]["hemibit_us"])
+
+
+def test_a_power_law_has_as_many_lookups():
+    even, power = (collection.Workload(3, 9, 4, 512, 20, each).batch(CPU)[1] for each in ("even", "power"))
+    assert even.diff().unique().tolist() == [20]
+    assert torch.equal(power[::512], even[::512])
+    assert power.diff().max() > 500
