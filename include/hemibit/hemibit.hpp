@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hemibit/calibration.hpp"
+#include "hemibit/collection.hpp"
 #include "hemibit/format.hpp"
 #include "hemibit/fp8.hpp"
 #include "hemibit/hfp8.hpp"

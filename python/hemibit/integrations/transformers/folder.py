@@ -152,8 +152,9 @@ class _Conversion:
             part.path for each in checkpoint.layers.values() for part in each.parts.values()
         }
         self._placement = self._skeleton.place(self._checkpoint)
-        self._recipes, self._skipped = _assign(self._skeleton, self._placement, recipe, patterns, exporting)
-        if must_convert and not self._recipes:
+        given, kept, self._skipped = _assign(self._skeleton, self._placement, recipe, patterns, exporting)
+        self._recipes = given | kept
+        if must_convert and not (self._recipes if recipe is None else given):
             why = layer.main_reason(self._skipped)
             raise ValueError(f"no layer of {checkpoint.path} would be converted{why}")
         for name, stored in self._placement.layers.items():
@@ -323,8 +324,8 @@ def _assign(
     recipe: AnyRecipe | Assignment | None,
     patterns: Patterns,
     exporting: bool,
-) -> tuple[dict[str, AnyRecipe], list[SkippedWeight]]:
-    """The recipe of each layer to convert. A quantized one keeps its own if it is given none."""
+) -> tuple[dict[str, AnyRecipe], dict[str, AnyRecipe], list[SkippedWeight]]:
+    """The layers that are given a recipe, the quantized ones that keep their own, and the other weights."""
     by_default = exporting and not isinstance(recipe, Mapping)
     left_dense = export.dense_in_vllm(skeleton.model) if exporting else {}
     if isinstance(recipe, Mapping):  # a layer that a plan names is converted anyway
@@ -346,8 +347,11 @@ def _assign(
             if key_of(name, "weight") not in left_dense
             and roles.get(skeleton.model.get_submodule(name)) not in (Role.ROUTER, Role.TASK_HEAD)
         }
-    chosen |= kept
-    return chosen, [weight for weight in skipped if weight.name not in chosen]
+    return (
+        chosen,
+        kept,
+        [weight for weight in skipped if weight.name not in chosen and weight.name not in kept],
+    )
 
 
 def _copying(key: str, stored: StoredTensor) -> _Job:
