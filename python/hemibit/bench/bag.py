@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hemibit import rowwise
+from hemibit._text import Step
 from hemibit.bench import columns, tables
 from hemibit.bench.accuracy import TOLERANCE
 from hemibit.bench.driver import Rows, many, one
@@ -18,7 +19,7 @@ from hemibit.bench.tables import TableSuite, as_size, pytorch_operator, sampled_
 from hemibit.console.options import as_bits, as_matrix_shape
 from hemibit.console.output import Column, figure, print_table, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import Step, require_memory, with_shares
+from hemibit.measure.machine import require_memory, with_shares
 from hemibit.measure.timer import Call, Method
 
 _CHECKED_VALUES: Final = 1 << 22

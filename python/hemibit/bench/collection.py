@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hemibit import rowwise
+from hemibit._text import Step
 from hemibit.bench import columns
 from hemibit.bench.accuracy import TOLERANCE
 from hemibit.bench.driver import Rows, many, one
@@ -19,7 +20,7 @@ from hemibit.bench.tables import TableSuite, as_size, has_fbgemm
 from hemibit.console.options import as_bits, one_of, whole_number
 from hemibit.console.output import Column, figure, print_table, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import Step, require_memory, with_shares
+from hemibit.measure.machine import require_memory, with_shares
 from hemibit.measure.timer import Method
 from hemibit.nn.collection import EmbeddingBagCollection
 from hemibit.nn.embedding import EmbeddingBag

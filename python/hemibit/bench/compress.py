@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from hemibit import sparse
+from hemibit._text import Step
 from hemibit.bench import columns, floor
 from hemibit.bench.driver import Rows, Suite, many
 from hemibit.bench.layers import Shape
 from hemibit.console.options import as_matrix_shape
 from hemibit.console.output import Column, figure, percent, print_table
 from hemibit.measure import timer
-from hemibit.measure.machine import Step, require_memory, with_shares
+from hemibit.measure.machine import require_memory, with_shares
 
 _compress: Final = partial(sparse.compress, check=False)
 

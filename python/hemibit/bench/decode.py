@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hemibit._text import format_bytes
+from hemibit._text import Step, format_bytes
 from hemibit.bench import columns
 from hemibit.bench.driver import Rows, Suite, one, optional
 from hemibit.bench.layers import recipes_option
@@ -13,7 +13,7 @@ from hemibit.console.options import as_dtype, one_of
 from hemibit.console.output import Column, figure, print_table
 from hemibit.measure import decoding, shapes, timer
 from hemibit.measure.decoding import DecodeMode
-from hemibit.measure.machine import DTYPE_NAMES, Step, with_shares
+from hemibit.measure.machine import DTYPE_NAMES, with_shares
 from hemibit.planning.plan import ORIGINAL
 from hemibit.quantize.convert import quantize_
 from hemibit.recipes import Recipe

@@ -13,13 +13,14 @@ import torch
 import typer
 
 from hemibit._atomic import is_stream
+from hemibit._text import Progress
 from hemibit.console import options
 from hemibit.console.csv_file import write_csv
 from hemibit.console.options import Item, parse_list, parse_one
 from hemibit.console.output import note, print_json, print_text
 from hemibit.console.paths import check_outputs, printing_beside
 from hemibit.console.progress import progress_steps
-from hemibit.measure.machine import Environment, Progress, select_device
+from hemibit.measure.machine import Environment, select_device
 
 Row = TypeVar("Row")
 Rows: TypeAlias = Generator[Row, None, None]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hemibit import fp8, sparse
+from hemibit._text import Progress, Step
 from hemibit.bench import columns
 from hemibit.bench.accuracy import reference_linear
 from hemibit.bench.driver import Rows, Suite, many, one
@@ -19,7 +20,7 @@ from hemibit.bench.layers import Shape, powers_of_two, tokens_option
 from hemibit.console.options import as_matrix_shape, one_of
 from hemibit.console.output import Column, figure, percent, ratio, verdict
 from hemibit.measure import timer
-from hemibit.measure.machine import Progress, Step, require_memory, with_shares
+from hemibit.measure.machine import require_memory, with_shares
 from hemibit.nn.mlp import SquaredReLUMLP
 from hemibit.recipes import FP8, Recipe, SparseActivationFP8, SparseFP8
 

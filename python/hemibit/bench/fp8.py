@@ -11,6 +11,7 @@ import typer
 from torch import Tensor
 
 from hemibit import fp8
+from hemibit._text import Step
 from hemibit.bench import columns, floor, fpx
 from hemibit.bench.accuracy import fp8_tolerance
 from hemibit.bench.driver import Rows, Suite, many
@@ -19,7 +20,7 @@ from hemibit.bench.layers import LLAMA_70B, Shape, recipes_option, shapes_option
 from hemibit.console.options import as_matrix_shape, one_of
 from hemibit.console.output import Column, figure, percent, print_table, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import Step, require_memory, with_shares
+from hemibit.measure.machine import require_memory, with_shares
 from hemibit.measure.timer import Call
 
 ACCUMULATIONS: Final = {

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hemibit._text import Step
 from hemibit.bench import columns, floor, pytorch_int4
 from hemibit.bench.driver import Rows, Suite, many, switch
 from hemibit.bench.layers import (
@@ -27,7 +28,7 @@ from hemibit.bench.layers import (
 from hemibit.console.options import as_dtype
 from hemibit.console.output import Column, figure, percent, print_table, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import DTYPE_NAMES, Step, with_shares
+from hemibit.measure.machine import DTYPE_NAMES, with_shares
 from hemibit.measure.timer import Call, Timing
 
 

@@ -16,6 +16,7 @@ import torch
 import typer
 from torch import Tensor, nn
 
+from hemibit._text import Step
 from hemibit.bench import columns
 from hemibit.bench.driver import Rows, Suite, many
 from hemibit.bench.layers import (
@@ -33,7 +34,7 @@ from hemibit.bench.layers import (
 from hemibit.console.options import as_count, one_of
 from hemibit.console.output import Column, figure, percent, print_table, print_text, ratio
 from hemibit.measure import shapes, timer
-from hemibit.measure.machine import DTYPE_NAMES, Step, with_shares
+from hemibit.measure.machine import DTYPE_NAMES, with_shares
 from hemibit.measure.timer import Call, Timing
 from hemibit.nn.weight import QuantizedWeight
 from hemibit.recipes import Recipe

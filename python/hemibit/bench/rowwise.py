@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hemibit import hfp8, rowwise
+from hemibit._text import Step
 from hemibit.bench import columns, floor, tables
 from hemibit.bench.driver import Rows, many
 from hemibit.bench.layers import Shape
@@ -29,7 +30,7 @@ from hemibit.console.options import as_dtype, as_matrix_shape, one_of
 from hemibit.console.output import Column, figure, print_table
 from hemibit.kernels import limit_kernels
 from hemibit.measure import timer
-from hemibit.measure.machine import DTYPE_NAMES, DTYPES, Step, require_memory, with_shares
+from hemibit.measure.machine import DTYPE_NAMES, DTYPES, require_memory, with_shares
 from hemibit.measure.timer import Method
 
 Pair: TypeAlias = tuple[Function, Function]

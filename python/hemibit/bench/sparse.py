@@ -11,6 +11,7 @@ import typer
 from torch import Tensor
 
 from hemibit import fp8, sparse
+from hemibit._text import Step
 from hemibit.bench import columns
 from hemibit.bench.accuracy import fp8_tolerance, relative_error
 from hemibit.bench.driver import Rows, Suite, many, switch
@@ -19,7 +20,7 @@ from hemibit.bench.layers import Shape, powers_of_two, shapes_option, tokens_opt
 from hemibit.console.options import one_of
 from hemibit.console.output import Column, figure, percent, ratio
 from hemibit.measure import timer
-from hemibit.measure.machine import Step, require_memory, with_shares
+from hemibit.measure.machine import require_memory, with_shares
 from hemibit.measure.timer import Call
 
 SparseOperand: TypeAlias = Literal["weights", "activations"]

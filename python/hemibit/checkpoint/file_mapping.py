@@ -50,6 +50,8 @@ class FileMapping(mmap.mmap):
         self._lease = os.dup(descriptor)
         weakref.finalize(self, os.close, self._lease)
         _mappings.add(self)
+        self.is_protected = bool(os.fstatvfs(descriptor).f_flag & os.ST_RDONLY)
+        """Whether the file is on a read-only mount, or a writer has to wait for the lease."""
         self._take_lease()
 
     def bytes_at(self, offset: int, count: int) -> Tensor:
@@ -76,6 +78,7 @@ class FileMapping(mmap.mmap):
             threading.Thread(
                 target=_watch, args=(weakref.ref(self),), name=f"hemibit: {self._path}", daemon=True
             ).start()
+            self.is_protected = True
 
     def _detach_if_wanted(self) -> bool:
         """Makes way for a waiting writer, and returns whether there was one."""

@@ -19,9 +19,12 @@ def holds_table(layer: StoredLayer, recipe: AnyRecipe) -> bool:
 
 
 def stored_table(
-    layer: StoredLayer, recipe: IntRows, dtype: torch.dtype, *, mmap: bool, rows: slice = slice(None)
+    layer: StoredLayer, recipe: IntRows, dtype: torch.dtype, *, mmap: bool | None, rows: slice = slice(None)
 ) -> QuantizedTable:
-    """Some or all rows of a layer that has passed its `check`, on the CPU. No other row is read."""
+    """Some or all rows of a layer that has passed its `check`, on the CPU. No other row is read.
+
+    If `mmap` is None, the rows are mapped only where writing over the file cannot change them.
+    """
     stored = _rows_of(layer.parts["weight"], rows)
     first_row = rows.start or 0
     with naming(layer.name):
@@ -31,6 +34,7 @@ def stored_table(
         for chunk in stored.chunks(_CHUNK_BYTES):
             check_rows("weight", chunk, recipe, first_row)
             first_row += len(chunk)
+    mmap = stored.file.mapping.is_protected if mmap is None else mmap
     with torch.inference_mode(False):  # the table must still load a state_dict outside that mode
         return table_of(stored.mapped() if mmap else stored.read(), recipe, dtype)
 

@@ -79,7 +79,7 @@ def load_(
     *,
     device: torch.device | str = "cpu",
     requantize: bool = False,
-    mmap: bool = True,
+    mmap: bool | None = None,
 ) -> None:
     """Loads a checkpoint's file or folder, and quantizes the layers that are quantized there.
 
@@ -87,7 +87,8 @@ def load_(
     device, but those on the meta device go to `device`. `requantize` allows weights that a recipe cannot hold
     exactly, such as int4 for an fp6 layer, to be rounded again. If anything is refused, nothing changes.
 
-    On a CPU, a table that has no storage of its own yet is mapped from the file, unless `mmap` is False.
+    On a CPU, a table that has no storage of its own yet is mapped from the file if that is safe from other
+    writers. `mmap` makes it always or never so.
     """
     checkpoint, recipes = match(model, open_checkpoint(Path(path).expanduser()), requantize)
     check_device("a model", torch.empty(0, device=device).device)
@@ -96,7 +97,9 @@ def load_(
         shape = weight_shape(model.get_submodule(name))
         return checkpoint.layers[name].entries(shape, recipes[name])[0]
 
-    mapped = _mapped_tables(model, checkpoint, recipes, torch.device(device)) if mmap else {}
+    mapped = (
+        _mapped_tables(model, checkpoint, recipes, torch.device(device), mmap) if mmap is not False else {}
+    )
     copied = [name for name in recipes if name not in mapped]
     for name in copied:
         entries(name)  # reads the values, to refuse damage that the headers do not show
@@ -113,7 +116,11 @@ def load_(
 
 
 def _mapped_tables(
-    model: nn.Module, checkpoint: Checkpoint, recipes: Mapping[str, AnyRecipe], device: torch.device
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    recipes: Mapping[str, AnyRecipe],
+    device: torch.device,
+    mmap: bool | None,
 ) -> dict[str, QuantizedTable]:
     """The tables that will be on a CPU, and have no storage to keep."""
     tables = {}
@@ -126,7 +133,7 @@ def _mapped_tables(
             if weight.is_meta
             else weight.is_cpu and not isinstance(weight, QuantizedTable)
         ):
-            tables[name] = stored_table(layer, recipe, weight.dtype, mmap=True)
+            tables[name] = stored_table(layer, recipe, weight.dtype, mmap=mmap)
     return tables
 
 

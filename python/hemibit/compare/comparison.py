@@ -8,12 +8,13 @@ from typing import Any, Final
 
 import torch
 
+from hemibit._text import Progress
 from hemibit.checkpoint.layer import main_reason, recipe_names
 from hemibit.compare.sources import Source
 from hemibit.compare.trial import Conversion, Trial, Variant, Workload
 from hemibit.measure import decoding
 from hemibit.measure.decoding import DecodeMode
-from hemibit.measure.machine import DTYPE_NAMES, Environment, Progress, part_of, synchronize
+from hemibit.measure.machine import DTYPE_NAMES, Environment, part_of, synchronize
 from hemibit.nn.linear import float_weight
 from hemibit.nn.weight import check_weight
 from hemibit.planning.plan import ORIGINAL

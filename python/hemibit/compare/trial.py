@@ -7,6 +7,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
+from hemibit._text import Progress, Step
 from hemibit.compare import samples
 from hemibit.compare.sources import Source
 from hemibit.integrations.transformers.config import shortened
@@ -14,7 +15,6 @@ from hemibit.integrations.transformers.limits import context_length
 from hemibit.measure import decoding, timer
 from hemibit.measure.decoding import DecodeMode, choose_mode, prefill
 from hemibit.measure.distance import Distance, Inputs, call_of
-from hemibit.measure.machine import Progress, Step
 from hemibit.measure.quality import Evaluator, Quality, encode, start_tokens
 from hemibit.measure.shapes import model_bytes
 from hemibit.nn.module import QuantizedModule

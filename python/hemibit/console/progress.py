@@ -11,9 +11,8 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
-from hemibit._text import format_bytes, printable
+from hemibit._text import Progress, Step, format_bytes, printable
 from hemibit.console.output import note
-from hemibit.measure.machine import Progress, Step
 
 _LOG_INTERVAL_S: Final = 2
 

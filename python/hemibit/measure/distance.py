@@ -8,7 +8,7 @@ from typing import Any, Final, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from hemibit.measure.machine import Progress, Step
+from hemibit._text import Progress, Step
 
 Inputs: TypeAlias = dict[str, Any]
 """The keyword arguments of one call of a model."""

@@ -11,9 +11,7 @@ from typing import Final, TypeVar
 
 import torch
 
-from hemibit._text import Progress as Progress
-from hemibit._text import Step as Step
-from hemibit._text import format_bytes
+from hemibit._text import Progress, Step, format_bytes
 from hemibit.kernels import cuda_build_version
 
 Item = TypeVar("Item")

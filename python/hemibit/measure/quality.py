@@ -8,8 +8,8 @@ from typing import Any, Final, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from hemibit._text import Progress, Step
 from hemibit.integrations.transformers.limits import check_vocabulary, context_length
-from hemibit.measure.machine import Progress, Step
 
 WINDOW: Final = 512
 _LOGIT_ROWS: Final = 128

@@ -127,7 +127,7 @@ def read_shards(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Quantized
         if isinstance(shard, TableShard):
             if not holds_table(layer := checkpoint.layers[name], shard.recipe):
                 raise ValueError(f"table {name!r} must be stored as {shard.recipe.name} to be read in parts")
-            mmap = shard.mesh.device_type == "cpu"
+            mmap = None if shard.mesh.device_type == "cpu" else False
             tables[name] = stored_table(layer, shard.recipe, shard.dtype, mmap=mmap, rows=shard.own_rows)
     return tables
 

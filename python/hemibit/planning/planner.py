@@ -9,8 +9,8 @@ from typing import Any, Final
 import torch
 from torch import nn
 
-from hemibit._text import format_bytes
-from hemibit.measure.machine import DTYPE_NAMES, Progress, Step
+from hemibit._text import Progress, Step, format_bytes
+from hemibit.measure.machine import DTYPE_NAMES
 from hemibit.measure.quality import Evaluator
 from hemibit.measure.shapes import model_bytes
 from hemibit.measure.text import bundled_text

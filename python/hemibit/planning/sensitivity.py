@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hemibit import fp8
-from hemibit.measure.machine import Progress
+from hemibit._text import Progress
 from hemibit.measure.quality import Evaluator
 from hemibit.nn.linear import float_weight
 from hemibit.nn.weight import quantize_checked

@@ -4,8 +4,8 @@ from typing import Final
 
 import torch
 
+from hemibit._text import Progress
 from hemibit.kernels import kernel_limits
-from hemibit.measure.machine import Progress
 from hemibit.roofline.cases import GENERATORS
 from hemibit.roofline.devices import Device, Figure, lookup
 from hemibit.roofline.estimates import BF16, Shape, fit

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hemibit import fp8
+from hemibit._text import Progress, Step
 from hemibit.measure import timer
-from hemibit.measure.machine import Progress, Step, require_memory
+from hemibit.measure.machine import require_memory
 from hemibit.nn.weight import quantize_weight
 from hemibit.recipes import as_recipe
 from hemibit.roofline.estimates import BF16, Shape

@@ -50,6 +50,12 @@ def test_tables_without_storage_are_mapped(path, make):
     tables.load_state_dict(collection().state_dict())
 
 
+def test_a_file_without_a_lease_is_mapped_only_on_request(path):
+    with path.open("r+b"):  # the system gives no lease on a file that is open for writing
+        assert not any(are_mapped(loaded(path), path))
+        assert all(are_mapped(loaded(path, mmap=True), path))
+
+
 def test_other_tables_are_copied(path):
     assert not any(are_mapped(loaded(path, mmap=False), path))
     tables = collection()

@@ -327,3 +327,9 @@ def test_a_kernel_that_a_part_of_the_model_asks_for_is_refused(tmp_path, changes
         assert "code of 'someone/kernel'" in str(error)  # noqa: PT017, as transformers may drop the setting
     else:
         assert {config.text_config._attn_implementation, config.vision_config._attn_implementation} == {None}
+
+
+def test_a_recipe_that_no_layer_of_a_quantized_model_takes_is_refused(refusal, tmp_path):
+    hb.quantize_(model := make(tie_word_embeddings=True), "fp6")
+    model.save_pretrained(tmp_path / "fp6")
+    assert "tied" in refusal("convert", tmp_path / "fp6", tmp_path / "out", "--recipe", "int8-rows")

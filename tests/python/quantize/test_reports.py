@@ -11,10 +11,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import hemibit as hb
-from hemibit._text import format_bytes
+from hemibit._text import Step, format_bytes
 from hemibit.console import progress
 from hemibit.console.output import Column, print_table
-from hemibit.measure.machine import Step
 
 
 def widest(text):

@@ -155,7 +155,11 @@ class _Conversion:
         given, kept, self._skipped = _assign(self._skeleton, self._placement, recipe, patterns, exporting)
         self._recipes = given | kept
         if must_convert and not (self._recipes if recipe is None else given):
-            why = layer.main_reason(self._skipped)
+            # For a recipe for tables, the other weights are beside the point.
+            why = layer.main_reason(
+                [each for each in self._skipped if not each.reason.startswith("not an embedding")]
+                or self._skipped
+            )
             raise ValueError(f"no layer of {checkpoint.path} would be converted{why}")
         for name, stored in self._placement.layers.items():
             if isinstance(self._recipes.get(name), SixBit):
