@@ -26,6 +26,7 @@ from hemibit.checkpoint import manifest
 from hemibit.cli import app, main
 from hemibit.console import progress
 from hemibit.integrations.vllm.selection import DEFAULT, select
+from hemibit.measure import machine
 
 PROGRAM = typer.main.get_command(app)
 HUB_MODEL = re.compile(r"\b(?:HuggingFaceTB|openai-community)/[\w.-]+")
@@ -156,6 +157,7 @@ def test_a_long_command_starts(arguments, workspace, monkeypatch):
 
     arguments = list(map(with_available_models, arguments))
     monkeypatch.setattr(progress, "note", stop)
+    monkeypatch.setattr(machine, "free_memory", lambda _: 80 << 30)  # the examples are for a large card
     with suppress(Started):
         assert main(arguments) == 0  # some have no progress to report
 

@@ -126,7 +126,6 @@ class FP8(Suite[Row]):
         self._gemm_tokens = self.tokens or _GEMM_TOKENS[self.device.type]
         self._layers = fpx.FPx(
             self.device,
-            self.progress,
             recipes=self.recipes,
             shapes=self.shapes,
             tokens=self.tokens or _LAYER_TOKENS[self.device.type],
@@ -135,6 +134,7 @@ class FP8(Suite[Row]):
         )
 
     def run(self) -> Rows[Row]:
+        self._layers.progress = self.progress  # the driver sets it after `check`
         for part in self.parts:
             if part == "layers":
                 yield from self._layers.run()

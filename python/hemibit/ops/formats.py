@@ -105,7 +105,9 @@ class Format(NamedTuple):
 
     @property
     def largest_code(self) -> float:
-        """The largest magnitude of a minifloat before its scale is applied."""
+        """The largest magnitude of an element before its scales are applied."""
+        if self.is_integer:
+            return 2.0**self.bits - 1 if self.zero_points else 2.0**self.mbits
         if self.is_ocp:
             return 448.0 if self.ebits == 4 else 57344.0
         return (2 - 2.0**-self.mbits) * 2.0 ** (1 << (self.ebits - 1))

@@ -110,6 +110,18 @@ def _quantize_shape(w: Tensor, format_id: int, layout: int, errors: bool) -> tup
     )
 
 
+@torch.library.register_fake("hemibit::search_scales")
+def _search_scales_shape(w: Tensor, importance: Tensor, format_id: int) -> tuple[Tensor, ...]:
+    check_devices(w, importance, name="w")
+    shapes: tuple[Tensor, ...] = _quantize_shape(w, format_id, LAYOUT_ROWS, False)
+    return shapes[:2]
+
+
+@torch.library.register_fake("hemibit::round_columns")
+def _round_columns_shape(codes: Tensor, *others: Any) -> None:
+    check_devices(codes, *(each for each in others if isinstance(each, Tensor)), name="codes")
+
+
 @torch.library.register_fake("hemibit::repack")
 def _repack_shape(codes: Tensor, *others: Any) -> None:
     check_devices(others[-1], codes, name="out")

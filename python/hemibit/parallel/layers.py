@@ -15,6 +15,7 @@ from hemibit.nn.serialization import entries_of, from_entries, stored_parts
 from hemibit.nn.slicing import step_of
 from hemibit.nn.weight import QuantizedWeight, linear
 from hemibit.ops import functional
+from hemibit.ops.formats import SCALE_E8M0, SCALE_FLOAT32
 from hemibit.ops.native import check_dtype, check_float
 from hemibit.parallel.slices import check_mesh, from_slice, own_slice
 
@@ -217,14 +218,18 @@ def _wide_product(x: Tensor, weight: QuantizedWeight) -> Tensor:
     """
     if x.numel() == 0 or weight.numel() == 0:
         return linear(x, weight)
-    if not weight.recipe.format.is_row_scaled_minifloat:  # the kernels of these read one layout for any dtype
+    number_format = weight.recipe.format
+    if number_format.group_scale in (SCALE_E8M0, SCALE_FLOAT32):
+        # Such scales give no bound on the weights. Their kernels read one layout for any dtype.
         with torch.autocast(x.device.type, enabled=False):
             return linear(
                 x.float(), weight.around(weight.memory(), weight.recipe, weight.shape, torch.float32)
             )
+    group_dtype = number_format.group_dtype
+    largest = number_format.largest_code * (torch.finfo(group_dtype).max if group_dtype else 1)
     degree = 2 if getattr(weight.recipe, "applies_activation", False) else 1
     norm = torch.linalg.vector_norm(x.detach(), degree, -1, keepdim=True, dtype=torch.float32)
-    bound = norm**degree * (weight.scale.abs().max() * weight.recipe.format.largest_code / _FLOAT16_ROOM)
+    bound = norm**degree * (weight.scale.abs().max() * largest / _FLOAT16_ROOM)
     divisor = torch.exp2((bound.clamp(1, _LARGEST_DIVISOR).log2() / degree).ceil())
     y: Tensor = linear(x / divisor.to(x.dtype), weight) * divisor**degree
     return y

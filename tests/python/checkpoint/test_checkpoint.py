@@ -208,7 +208,7 @@ def set_nan(tensor):
         (lambda t, m: set_nan(t["4.weight_scale"]), "layer '4': weight_scale must be finite"),
         (lambda t, m: set_nan(t["3.weight"]), "layer '3': weight must be finite"),
         (lambda t, m: m["layers"].update({"4": "e5m2"}), "layer '4'.*stored weight is e4m3"),
-        (lambda t, m: m["layers"].update({"4": "int3"}), "layer '4': unknown recipe"),
+        (lambda t, m: m["layers"].update({"4": "nf4"}), "layer '4': unknown recipe"),
         (lambda t, m: m["layers"].update({"9": "fp6"}), "'9': the model has no such layer"),
         (lambda t, m: m["layers"].pop("3"), "3.weight_scale"),
         (lambda t, m: m.update(version=2), "format version 2.*upgrade"),

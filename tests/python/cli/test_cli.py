@@ -210,7 +210,7 @@ def test_compare_wraps_lists_of_kernels_for_its_default_recipes(run, monkeypatch
     monkeypatch.setattr(decoding, "STEPS", 2)
     status, out, _ = run(*COMPARE, "--shape", "tiny")
     assert status == 0
-    assert {"fp8", "fp8-a16", "fp6", "fp6-a8", "e2m2"} <= set(out.split())
+    assert {"fp8", "fp8-a16", "6bit", "fp6-a8", "e2m2"} <= set(out.split())
     assert [out.count(name) for name in names] == [2 * 5] * 3
     assert max(map(len, out.splitlines())) <= 80
 
@@ -273,7 +273,7 @@ def test_missing_weights_are_not_replaced_by_random_ones(refusal, folder):
     ("changes", "message"),
     [
         ({"model_type": "wav2vec2", "architectures": None}, "samples only of text and pictures"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "already quantized"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "code of its own"),
     ],
 )

@@ -76,7 +76,7 @@ def test_stacked_experts_are_listed_with_their_size(run, tmp_path, out):
 def test_keys_without_the_prefix_and_unused_tensors(run_json, folder, out):
     """As in the original GPT-2."""
     expected = load(folder)
-    hb.quantize_(expected, "fp6")
+    hb.quantize_(expected, "6bit")
 
     def strip(tensors):
         for key in list(tensors):
@@ -102,7 +102,7 @@ def test_the_small_files_are_copied_and_the_source_is_left_alone(run_json, folde
     assert after.keys() == before.keys() - {"pytorch_model.bin"}
     assert {name for name in after if after[name] != before[name]} == {"config.json", "model.safetensors"}
     config = json.loads(after["config.json"])
-    assert config.pop("quantization_config")["layers"]["transformer.h.0.mlp.c_fc"] == "fp6"
+    assert config.pop("quantization_config")["layers"]["transformer.h.0.mlp.c_fc"] == "e2m3"
     assert config == json.loads(before["config.json"])
 
 
@@ -210,10 +210,10 @@ def test_generate_gives_the_models_own_text(run, run_json, folder, out):
     run_json("convert", folder, out)
     tokenizer = AutoTokenizer.from_pretrained(out)
     tokens = load(out).generate(torch.tensor([tokenizer.encode("Hi there")]), max_new_tokens=9)
-    for source in ((out,), ("--recipe", "fp6", folder)):
+    for source in ((out,), ("--recipe", "6bit", folder)):
         result = run_json("generate", *source, "Hi there", "--max-new-tokens", 9, *CPU)
         assert result["text"] == tokenizer.decode(tokens[0, 8:])
-        assert (result["recipes"], result["prompt_tokens"], result["new_tokens"]) == ("fp6", 8, 9)
+        assert (result["recipes"], result["prompt_tokens"], result["new_tokens"]) == ("e2m3", 8, 9)
     status, _, err = run("generate", folder, "Hi there", *CPU)
     assert status == 0
     assert err.splitlines()[-1].startswith("56 tokens from original weights")  # the context is 64

@@ -50,7 +50,7 @@ def test_opcheck_without_tensors(call):
         (2, lambda scale: scale.repeat(9), "float32 vector of 24"),
         (2, lambda scale: scale.half(), "float32 vector"),
         (4, lambda format_id: -format_id, "unknown format"),
-        (4, lambda format_id: format_id + (7 << 16), "unknown format family"),
+        (4, lambda format_id: format_id + (7 << 8), "unknown format family"),
         (5, lambda layout: 2**32 + layout, "small non-negative integer"),
         (5, lambda layout: 99, "unknown layout"),
         (6, lambda n: n + 64, "contiguous uint8"),

@@ -52,7 +52,7 @@ def changes(name, value, call):
             {-1, 0, 1, 2, 3, 5, 7, 8, 9, 255, value - 1, value + 1, value + 256, 2**30} - {value}
         ):
             yield other, other, False
-        beyond = 2**56 if name == "format" else 2**32  # a weight's format fills 56 bits
+        beyond = 2**61 if name == "format" else 2**32  # a weight's format fills 61 bits
         for other in [*NEVER_VALID, value + beyond]:
             yield other, other, True
     elif isinstance(value, float):

@@ -429,7 +429,7 @@ def test_a_cut_through_a_group_is_refused(mesh):
         RowParallelLinear.shard_(random_layer(16, 128, "int4-g32-scattered"), mesh)
 
 
-@pytest.mark.parametrize("recipe", ["fp6", "fp8", "fp8-sparse-act", "int4-g32", "mxfp4-a8"])
+@pytest.mark.parametrize("recipe", ["fp6", "fp8", "fp8-sparse-act", "int4-g32-zp", "mxfp4-a8"])
 @two_ranks_only
 def test_float16_parts_may_overflow_if_their_sum_does_not(mesh, recipe):
     dense = nn.Linear(64, 8, bias=False, dtype=torch.float16)

@@ -128,8 +128,8 @@ def test_a_bad_weight_is_named_and_nothing_changes(device, bad):
 def test_bad_arguments():
     with pytest.raises(TypeError, match="got Tensor"):
         hb.quantize_(torch.ones(2, 2), "fp6")
-    with pytest.raises(ValueError, match="unknown recipe 'int4'"):
-        hb.quantize_(nn.ReLU(), "int4")
+    with pytest.raises(ValueError, match="unknown recipe 'nf4'"):
+        hb.quantize_(nn.ReLU(), "nf4")
     with pytest.raises(
         TypeError, match=r"layer '0' must be float32, float16 or bfloat16, got torch\.float64"
     ):
