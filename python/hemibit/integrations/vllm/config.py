@@ -57,6 +57,13 @@ class HemibitConfig(QuantizationConfig):
     def get_config_filenames() -> list[str]:
         return []
 
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        """By default newer versions of vLLM drop GPTQ's `g_idx`, which says where a group's columns lie."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        return WeightsMapper()
+
     def maybe_update_config(self, model_name: str, hf_config: Any, revision: str | None = None) -> None:
         if self.selection.is_stored and hasattr(hf_config, "quantization_config_file"):
             raise ValueError(f"{model_name} is quantized already, so it takes no plan; serve the dense model")
