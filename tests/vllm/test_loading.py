@@ -13,7 +13,6 @@ import vllm
 from checkpoints import MIXED, OTHER_TOOLS, asking_for, converted, exported, in_transformers
 from loading import linear_layers, load, product, quantized_layers
 from safetensors.torch import load_file
-from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
@@ -104,7 +103,8 @@ def test_the_formats_that_6bit_chose_are_in_the_compile_caches_key(llama, tmp_pa
         config = loading.configure(source, quantization="hemibit")
         with loading.as_rank(config):
             loading.get_model(vllm_config=config)
-        return aot_compile_hash_factors(config)
+        model = config.model_config
+        return model.compile_factors() if hasattr(model, "compile_factors") else model.compute_hash()
 
     before = cache_key()
     assert cache_key() == before

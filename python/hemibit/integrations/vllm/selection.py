@@ -27,7 +27,7 @@ _WHERE: Final = "the quantization_config"
 _USE_VLLM: Final = "leave out --quantization hemibit, and vLLM runs it on its own kernels"
 _REARRANGED: Final = ("bloom", "gpt2", "gpt_neox", "llama4", "llama4_text")
 """Types of model whose weights vLLM transposes or permutes as it loads them, which would scramble codes."""
-_INTERLEAVED: Final = ("falcon", "persimmon")
+_INTERLEAVED: Final = ("falcon",)
 """Types of model whose merged Q, K and V vLLM reorders by rows, which only tensors of whole rows survive."""
 _RELU2_BLOCKS: Final = {name.split(".")[2]: children for name, children in KNOWN_BLOCKS.items()}
 
