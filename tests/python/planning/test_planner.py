@@ -170,13 +170,13 @@ def test_the_search_corrects_a_wrong_estimate(truth):
     assert 45 < search.kl(search.best(50, math.inf)) <= 50
 
 
-def test_the_margin_is_the_passages_spread_above_the_worse_of_the_whole_and_its_verifying_part():
+def test_the_margin_is_three_deviations_above_the_worse_of_the_whole_and_its_verifying_part():
     def divergence(*by_window):
         return divergence_of([Passage(index, 10, 0, 10 * kl, 0) for index, kl in enumerate(by_window)])
 
     assert divergence(2) == divergence(2, 2) == (2, 2)
-    assert divergence(3, 1) == (2, 3)
-    assert divergence(1, 3) == (2, 4)
+    assert divergence(3, 1) == (2, 5)
+    assert divergence(1, 3) == (2, 6)
     assert divergence(1, math.nan) == (math.inf, math.inf)
 
 
