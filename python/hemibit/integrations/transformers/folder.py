@@ -163,8 +163,8 @@ class _Conversion:
             raise ValueError(f"no layer of {checkpoint.path} would be converted{why}")
         for name, stored in self._placement.layers.items():
             if isinstance(self._recipes.get(name), SixBit):
-                kept = (each for each in SixBit.candidates if stored.is_stored_as(each))
-                self._recipes[name] = next(kept, SixBit())
+                held = (each for each in SixBit.candidates if stored.is_stored_as(each))
+                self._recipes[name] = next(held, SixBit())
             stored.check(self._shape(name), self._recipes.get(name), requantize)
         self._sources = {
             name: self._placement.layers.get(name) or self._placement.tensors[key_of(name, "weight")]
