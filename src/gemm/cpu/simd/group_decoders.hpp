@@ -66,13 +66,17 @@ class BlockScales {
     };
     switch (weight_.format.groups.scale) {
       case GroupScale::kFloat16:
-        return decode_all(GroupScale::kFloat16, std::uint16_t{});
+        decode_all(GroupScale::kFloat16, std::uint16_t{});
+        return;
       case GroupScale::kFloat32:
-        return decode_all(GroupScale::kFloat32, std::uint32_t{});
+        decode_all(GroupScale::kFloat32, std::uint32_t{});
+        return;
       case GroupScale::kE8M0:
-        return decode_all(GroupScale::kE8M0, std::uint8_t{});
+        decode_all(GroupScale::kE8M0, std::uint8_t{});
+        return;
       case GroupScale::kE4M3:
-        return decode_all(GroupScale::kE4M3, std::uint8_t{});
+        decode_all(GroupScale::kE4M3, std::uint8_t{});
+        return;
       case GroupScale::kNone:
         break;
     }
