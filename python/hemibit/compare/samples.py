@@ -6,15 +6,13 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from hemibit.integrations.transformers.limits import context_length
+from hemibit.integrations.transformers.limits import usable_context
 from hemibit.integrations.transformers.tasks import takes
 from hemibit.measure.distance import Inputs
 from hemibit.measure.quality import WINDOW, encode
 
 _CAPTION: Final = "Describe the colours and the shapes in this picture."
 _PICTURE_SIDE: Final = 224
-# Some models number their positions from 2, and so hold fewer tokens than their config says.
-_SPARE_POSITIONS: Final = 2
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Samples:
 
 def of_text(model: Any, tokenizer: Any, text: str) -> Samples:
     """The text in windows, each with the special tokens that the model expects around it."""
-    length = min(WINDOW, tokenizer.model_max_length, context_length(model) - _SPARE_POSITIONS)
+    length = min(WINDOW, tokenizer.model_max_length, usable_context(model))
     tokens, stride = encode(model, tokenizer, text), max(1, length - tokenizer.num_special_tokens_to_add())
     pieces = [tokenizer.decode(tokens[first : first + stride]) for first in range(0, len(tokens), stride)]
     windows = [

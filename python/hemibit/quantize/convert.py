@@ -62,8 +62,9 @@ def quantize_(
     `max_table_bytes` lowers the chosen tables' bit rates, where that adds the least error, until they fit.
     `range_search` lowers the error of tables at 4 and 2 bits.
     """
+    recipe = resolve(recipe)
     chosen, skipped = choose(model, recipe, filter_fn, patterns=Patterns.of(skip, only))
-    warn_if_uncalibrated(resolve(recipe), calibration is not None)
+    warn_if_uncalibrated(recipe, calibration is not None)
     layers = {name: model.get_submodule(name) for name in chosen}
     for name, each in chosen.items():
         what = f"the weight of layer {name!r}" if name else "the layer's weight"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hemibit._text import read_text
 from hemibit.integrations.transformers.config import shortened
-from hemibit.integrations.transformers.limits import check_vocabulary, context_length
+from hemibit.integrations.transformers.limits import check_vocabulary, usable_context
 from hemibit.integrations.transformers.tasks import is_causal, takes
 from hemibit.nn.linear import float_weight, is_linear
 from hemibit.nn.module import QuantizedModule
@@ -27,7 +27,6 @@ _TOKENS_PER_INPUT: Final = 4
 """A layer's Hessian needs several tokens for each of its columns."""
 _PIECE_CHARACTERS: Final = 2048
 _MOST_CHARACTERS_PER_TOKEN: Final = 8
-_SPARE_POSITIONS: Final = 2  # some models number their positions from 2
 
 
 def read_documents(path: Path) -> list[Document]:
@@ -57,7 +56,7 @@ def batches_of(model: Any, tokenizer: Any, documents: Sequence[Document] | None)
     """Windows from all over the documents. Without any, the model writes its own, so it must be loaded."""
     if tokenizer is None or not takes(type(model), "input_ids"):
         raise ValueError("--calibrate needs a model that reads text; calibrate any other with hb.quantize_")
-    length = min(_WINDOW, context_length(model) - _SPARE_POSITIONS)
+    length = min(_WINDOW, usable_context(model))
     layers = (each for each in model.modules() if is_linear(each) and not isinstance(each, QuantizedModule))
     widest = max((float_weight(layer).shape[1] for layer in layers), default=0)
     count = max(_LEAST_WINDOWS, math.ceil(_TOKENS_PER_INPUT * widest / length))
