@@ -49,7 +49,7 @@ def stored_parts(recipe: AnyRecipe, shape: Sequence[int]) -> dict[str, StoredPar
     dtype = torch.float8_e4m3fn if is_fp8 else torch.uint8
     codes = n, number_format.row_sections(k)[0]
     parts = {"weight": StoredPart(dtype, _guarded(codes, shape), (0, 1))}
-    if number_format.group_scale != SCALE_E8M0:  # those reach so far that every row's scale is 1
+    if number_format.group_scale != SCALE_E8M0:  # e8m0 spans float32's range, so MX needs no row scale
         parts["weight_scale"] = StoredPart(torch.float32, number_format.scale_shape(n, k), scale_axes)
     count, group_axes = number_format.groups(k), (0, 1 if number_format.group_size else None)
     if number_format.group_dtype:
@@ -60,7 +60,7 @@ def stored_parts(recipe: AnyRecipe, shape: Sequence[int]) -> dict[str, StoredPar
         )
     if is_scattered(recipe):
         parts[ORDER] = StoredPart(torch.int32, (k,), (None, None))
-    # For a row-scaled weight, the dtype float8_e4m3fn says all that there is to say.
+    # For a row-scaled weight, the dtype float8_e4m3fn already identifies the format.
     is_plain = is_fp8 and number_format.is_row_scaled_minifloat
     stated = StoredPart(torch.uint8, (len(_stated(recipe)),), (None, None), required=not is_plain)
     return parts | {"weight_format": stated}

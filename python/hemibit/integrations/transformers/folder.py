@@ -155,7 +155,7 @@ class _Conversion:
         given, kept, self._skipped = _assign(self._skeleton, self._placement, recipe, patterns, exporting)
         self._recipes = given | kept
         if must_convert and not (self._recipes if recipe is None else given):
-            # For a recipe for tables, the other weights are beside the point.
+            # With a table recipe, the message should say why the tables were skipped.
             why = layer.main_reason(
                 [each for each in self._skipped if not each.reason.startswith("not an embedding")]
                 or self._skipped
